@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.accuracy", "tests.arrays", "tests.backends", "tests.processes")
+
+from tests.backends import CPU, Backend, load_cupy  # noqa: E402
+
+os.environ.setdefault("GPUACT_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "kernels"))
+os.environ.setdefault("MPLBACKEND", "agg")
+
+# No deadline or health check: an example's first call may compile a kernel.
+settings.register_profile(
+    "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture
+def cuda():
+    return Backend("cuda", load_cupy())
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def backend(request):
+    return CPU if request.param == "cpu" else request.getfixturevalue("cuda")
