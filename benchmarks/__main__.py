@@ -1,0 +1,50 @@
+"""Time gpuact in turn with its peers. With no filter, everything runs."""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+
+from benchmarks import machine
+from benchmarks.cells import DTYPES, PEER_NAMES
+from benchmarks.results import FOLDER
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--threads", type=int, default=machine.cpu_count(), help="for every library")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each library gets in a cell")
+    parser.add_argument(
+        "--save", nargs="?", const=FOLDER, type=Path, metavar="FOLDER", help="keep the results"
+    )
+    parser.add_argument("--resume", action="store_true", help="skip the cells that are saved already")
+    parser.add_argument("--warm", action="store_true", help="only fill the compilers' disk caches")
+    filters = parser.add_argument_group("filters")
+    filters.add_argument("--suite", nargs="+", help="see suites.py")
+    filters.add_argument("--op", nargs="+", help="see ops.py")
+    filters.add_argument("--direction", nargs="+", choices=["forward", "backward", "from_output", "training"])
+    filters.add_argument("--dtype", nargs="+", choices=DTYPES)
+    filters.add_argument(
+        "--size",
+        nargs="+",
+        dest="decade",
+        type=lambda size: round(math.log10(float(size))),
+        metavar="SIZE",
+        help="elements, to the nearest power of ten: 1e5",
+    )
+    filters.add_argument(
+        "--peer", nargs="*", choices=sorted(PEER_NAMES), help="with no name, gpuact runs alone"
+    )
+    options = parser.parse_args()
+    if options.resume and not options.save:
+        parser.error("--resume needs --save")
+    return options
+
+
+if __name__ == "__main__":
+    options = _parse()
+    machine.level_the_field(options.threads)
+    from benchmarks import runner
+
+    sys.exit(runner.warm(options) if options.warm else runner.measure(options))

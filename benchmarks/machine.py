@@ -1,0 +1,56 @@
+"""The machine that a run is made on: how much of it is used, and what it is."""
+
+import os
+import platform
+import re
+import shlex
+import sys
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+# The last two are XLA's.
+THREAD_VARIABLES = ("GPUACT_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NPROC", "PJRT_NPROC")
+PACKAGES = re.compile(r"numpy|scipy|numba(.cuda)?|torch|jax|onnxruntime|cupy.*|triton")
+
+
+def _usable_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def cpu_count() -> int:
+    return len(_usable_cpus())
+
+
+def level_the_field(threads: int) -> None:
+    """Give every library the same cores. They read these settings on import, so this comes first."""
+    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))
+    # NumPy asks for huge pages by default. Without them, PyTorch's large results would time page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, _usable_cpus()[-threads:])
+
+
+def _hardware(device: str) -> str:
+    if device == "cuda":
+        import torch
+
+        return f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
+    info = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", info.read_text() if info.exists() else "", re.MULTILINE))
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    simd = " with AVX-512" * ("avx512f" in fields.get("flags", ""))
+    family = f" (family {fields['cpu family']})" if "cpu family" in fields else ""
+    return f"{name}{family}{simd}, {os.cpu_count()} CPUs"
+
+
+def describe(device: str, module: str) -> dict[str, Any]:
+    versions = {
+        package.name: package.version for package in distributions() if PACKAGES.fullmatch(package.name)
+    }
+    return {
+        "device": device,
+        "hardware": _hardware(device),
+        "versions": {"Python": platform.python_version()} | dict(sorted(versions.items())),
+        "commands": [shlex.join(["python", "-m", module, *sys.argv[1:]])],
+    }

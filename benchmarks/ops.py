@@ -1,0 +1,459 @@
+"""The ops that are measured, each with the fastest spelling that every peer has for it.
+
+A formula takes `m`, a library's vocabulary, so one line serves NumPy, CuPy, and whichever of PyTorch and
+JAX has no kernel of its own for the op.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import gpuact as ga
+
+Array = Any
+Kernel = Callable[..., Array]
+Shape = tuple[int, ...]
+Math = SimpleNamespace
+
+aten = torch.ops.aten
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+ROOT_2_OVER_PI = math.sqrt(2 / math.pi)
+
+
+def vocabulary(xp: ModuleType, **own: Any) -> Math:
+    """What formulas may call: NumPy's names as `xp` has them, and the library's `own` versions."""
+    names = "abs clip concatenate exp expm1 log log1p maximum minimum sign tanh where".split()  # noqa: SIM905
+    defaults = {
+        "relu": lambda x: xp.maximum(x, 0),
+        "sigmoid": lambda x: 1 / (1 + xp.exp(-x)),
+        "copy": lambda x: xp.copy(x),
+    }
+    return Math(library=xp.__name__, **{name: getattr(xp, name) for name in names} | defaults | own)
+
+
+class Kernels(NamedTuple):
+    """An op in one library."""
+
+    forward: Kernel
+    backward: Kernel
+    from_output: Kernel | None = None
+    vjp: Kernel | None = None
+
+
+@dataclass(frozen=True)
+class Activation:
+    value: Kernel
+    gradient: Kernel
+    _: KW_ONLY
+    gpuact: Callable[[], Any] | None = None  # by default, the op of the row's name
+    torch: Kernel | None = None
+    aten: Kernel | None = None  # (dy, x), as ATen orders them
+    jax: Kernel | None = None  # takes `jax.nn` first
+    onnx: str | None = None
+    onnx_attributes: dict[str, Any] = field(default_factory=dict)
+    needs_output: bool = False  # `gradient` and `aten` take y, not x
+    kinks: tuple[float, ...] = ()
+
+    def shapes(self, shape: Shape) -> list[Shape]:
+        """The inputs' shapes, then dy's."""
+        return [shape, shape]
+
+    def kernels(self, m: Math) -> Kernels:
+        forward, gradient = partial(self.value, m), partial(self.gradient, m)
+        if m.library == "torch":
+            forward, native = self.torch or forward, self.aten
+            gradient = (lambda x, dy: native(dy, x)) if native else gradient
+        elif m.library == "jax.numpy" and self.jax:
+            forward = partial(self.jax, m.nn)
+            if not self.needs_output:
+                return Kernels(forward, lambda x, dy: m.vjp(forward, x)[1](dy)[0])
+        if self.needs_output:
+            return Kernels(forward, lambda x, dy: gradient(forward(x), dy), gradient)
+        return Kernels(forward, gradient)
+
+
+def _gelu_tanh_gradient(m: Math, x: Array, dy: Array) -> Array:
+    square = x * x
+    t = m.tanh(x * (ROOT_2_OVER_PI + ROOT_2_OVER_PI * 0.044715 * square))
+    return dy * (0.5 + 0.5 * t) * (1 + x * (1 - t) * (ROOT_2_OVER_PI + ROOT_2_OVER_PI * 0.134145 * square))
+
+
+def _silu_gradient(m: Math, x: Array, dy: Array) -> Array:
+    s = m.sigmoid(x)
+    return dy * s * (1 + x * (1 - s))
+
+
+def _softplus(m: Math, x: Array) -> Array:
+    return m.relu(x) + m.log1p(m.exp(-m.abs(x)))
+
+
+def _mish_gradient(m: Math, x: Array, dy: Array) -> Array:
+    t = m.tanh(_softplus(m, x))
+    return dy * (t + x * m.sigmoid(x) * (1 - t * t))
+
+
+def _elu(m: Math, x: Array) -> Array:
+    return m.relu(x) + m.expm1(m.minimum(x, 0))
+
+
+def _elu_gradient(m: Math, x: Array, dy: Array) -> Array:
+    return dy * m.exp(m.minimum(x, 0))
+
+
+def _rational_tanh_denominator(u: Array) -> Array:
+    square = u * u
+    return 1 + u + square * (1 + 1.41645 * square)
+
+
+def _rational_tanh_gradient(m: Math, x: Array, dy: Array) -> Array:
+    u = m.abs(x) * (2 / 3)
+    return dy * (1.7159 * 2 / 3) * (1 + u * (2 + 5.6658 * u * u)) / _rational_tanh_denominator(u) ** 2
+
+
+ACTIVATIONS = {
+    "relu": Activation(
+        lambda m, x: m.relu(x),
+        lambda m, x, dy: dy * (x > 0),
+        torch=torch.relu,
+        aten=lambda dy, x: aten.threshold_backward.default(dy, x, 0),
+        jax=lambda nn, x: nn.relu(x),
+        onnx="Relu",
+        kinks=(0,),
+    ),
+    "leaky_relu": Activation(
+        lambda m, x: m.maximum(x, 0.01 * x),
+        lambda m, x, dy: m.where(x >= 0, dy, 0.01 * dy),
+        torch=F.leaky_relu,
+        aten=lambda dy, x: aten.leaky_relu_backward.default(dy, x, 0.01, False),
+        jax=lambda nn, x: nn.leaky_relu(x),
+        onnx="LeakyRelu",
+        kinks=(0,),
+    ),
+    "relu6": Activation(
+        lambda m, x: m.clip(x, 0, 6),
+        lambda m, x, dy: dy * ((x > 0) & (x < 6)),
+        torch=lambda x: torch.clamp(x, 0, 6),
+        aten=lambda dy, x: aten.hardtanh_backward.default(dy, x, 0, 6),
+        jax=lambda nn, x: nn.relu6(x),
+        onnx="Clip",
+        onnx_attributes={"min": 0, "max": 6},
+        kinks=(0, 6),
+    ),
+    "thresholded_relu": Activation(
+        lambda m, x: x * (x > 1),
+        lambda m, x, dy: dy * (x > 1),
+        gpuact=lambda: ga.thresholded_relu.bind(cutoff=1.0),
+        torch=lambda x: torch.threshold(x, 1, 0),
+        aten=lambda dy, x: aten.threshold_backward.default(dy, x, 1),
+        onnx="ThresholdedRelu",
+        kinks=(1,),
+    ),
+    "gelu": Activation(
+        lambda m, x: x * m.ndtr(x),
+        lambda m, x, dy: dy * (m.ndtr(x) + x * m.exp(-0.5 * x * x) * (ROOT_2_OVER_PI / 2)),
+        torch=F.gelu,
+        aten=aten.gelu_backward.default,
+        jax=lambda nn, x: nn.gelu(x, approximate=False),
+        onnx="Gelu",
+    ),
+    "gelu_tanh": Activation(
+        lambda m, x: 0.5 * x * (1 + m.tanh(x * (ROOT_2_OVER_PI + ROOT_2_OVER_PI * 0.044715 * x * x))),
+        _gelu_tanh_gradient,
+        gpuact=lambda: ga.gelu.bind(approximate="tanh"),
+        torch=partial(F.gelu, approximate="tanh"),
+        aten=partial(aten.gelu_backward.default, approximate="tanh"),
+        jax=lambda nn, x: nn.gelu(x, approximate=True),
+        onnx="Gelu",
+        onnx_attributes={"approximate": "tanh"},
+    ),
+    "gelu_sigmoid": Activation(
+        lambda m, x: x * m.sigmoid(1.702 * x),
+        lambda m, x, dy: _silu_gradient(m, 1.702 * x, dy),
+        gpuact=lambda: ga.gelu.bind(approximate="sigmoid"),
+        aten=lambda dy, x: aten.silu_backward.default(dy, 1.702 * x),
+        onnx="com.microsoft.QuickGelu",
+        onnx_attributes={"alpha": 1.702},
+    ),
+    "silu": Activation(
+        lambda m, x: x / (1 + m.exp(-x)),
+        _silu_gradient,
+        torch=F.silu,
+        aten=aten.silu_backward.default,
+        jax=lambda nn, x: nn.silu(x),
+        onnx="com.microsoft.QuickGelu",
+        onnx_attributes={"alpha": 1.0},
+    ),
+    "sigmoid": Activation(
+        lambda m, x: m.sigmoid(x),
+        lambda m, y, dy: dy * y * (1 - y),
+        torch=torch.sigmoid,
+        aten=aten.sigmoid_backward.default,
+        onnx="Sigmoid",
+        needs_output=True,
+    ),
+    "log_sigmoid": Activation(
+        lambda m, x: m.minimum(x, 0) - m.log1p(m.exp(-m.abs(x))),
+        lambda m, x, dy: dy / (1 + m.exp(x)),
+        torch=F.logsigmoid,
+        aten=lambda dy, x: (
+            # The CPU kernel needs a buffer that only the forward pass makes.
+            aten.log_sigmoid_backward.default(dy, x, x) if x.is_cuda else dy * torch.sigmoid(-x)
+        ),
+        jax=lambda nn, x: nn.log_sigmoid(x),
+    ),
+    "tanh": Activation(
+        lambda m, x: m.tanh(x),
+        lambda m, y, dy: dy * (1 - y * y),
+        torch=torch.tanh,
+        aten=aten.tanh_backward.default,
+        onnx="Tanh",
+        needs_output=True,
+    ),
+    "softsign": Activation(
+        lambda m, x: x / (1 + m.abs(x)),
+        lambda m, x, dy: dy / (1 + m.abs(x)) ** 2,
+        onnx="Softsign",
+    ),
+    "mish": Activation(
+        lambda m, x: x * m.tanh(_softplus(m, x)),
+        _mish_gradient,
+        torch=F.mish,
+        aten=aten.mish_backward.default,
+        jax=lambda nn, x: nn.mish(x),
+        onnx="Mish",
+    ),
+    "identity": Activation(lambda m, x: m.copy(x), lambda m, x, dy: m.copy(dy), onnx="Identity"),
+    "softplus": Activation(
+        _softplus,
+        lambda m, x, dy: dy / (1 + m.exp(-x)),
+        torch=F.softplus,
+        aten=lambda dy, x: aten.softplus_backward.default(dy, x, 1, 20),
+        jax=lambda nn, x: nn.softplus(x),
+        onnx="Softplus",
+    ),
+    "elu": Activation(
+        _elu,
+        _elu_gradient,
+        torch=F.elu,
+        aten=lambda dy, x: aten.elu_backward.default(dy, 1, 1, 1, False, x),
+        jax=lambda nn, x: nn.elu(x),
+        onnx="Elu",
+    ),
+    "celu": Activation(
+        _elu,
+        _elu_gradient,
+        torch=torch.celu,
+        aten=lambda dy, x: aten.elu_backward.default(dy, 1, 1, 1, False, x),
+        jax=lambda nn, x: nn.celu(x),
+        onnx="Celu",
+    ),
+    "selu": Activation(
+        lambda m, x: SELU_SCALE * m.relu(x) + SELU_SCALE * SELU_ALPHA * m.expm1(m.minimum(x, 0)),
+        lambda m, x, dy: SELU_SCALE * m.where(x > 0, dy, SELU_ALPHA * dy * m.exp(x)),
+        torch=torch.selu,
+        aten=lambda dy, x: aten.elu_backward.default(dy, SELU_ALPHA, SELU_SCALE, 1, False, x),
+        jax=lambda nn, x: nn.selu(x),
+        onnx="Selu",
+        kinks=(0,),
+    ),
+    "hardsigmoid": Activation(
+        lambda m, x: m.clip(x * (1 / 6) + 0.5, 0, 1),
+        lambda m, x, dy: dy * (1 / 6) * (m.abs(x) < 3),
+        torch=F.hardsigmoid,
+        aten=aten.hardsigmoid_backward.default,
+        jax=lambda nn, x: nn.hard_sigmoid(x),
+        onnx="HardSigmoid",
+        onnx_attributes={"alpha": 1 / 6},
+        kinks=(-3, 3),
+    ),
+    "hardswish": Activation(
+        lambda m, x: x * m.clip(x * (1 / 6) + 0.5, 0, 1),
+        lambda m, x, dy: m.where(x < 3, dy * (x * (1 / 3) + 0.5) * (x > -3), dy),
+        torch=F.hardswish,
+        aten=aten.hardswish_backward.default,
+        jax=lambda nn, x: nn.hard_swish(x),
+        onnx="HardSwish",
+        kinks=(-3, 3),
+    ),
+    "hardtanh": Activation(
+        lambda m, x: m.clip(x, -1, 1),
+        lambda m, x, dy: dy * (m.abs(x) < 1),
+        torch=lambda x: torch.clamp(x, -1, 1),
+        aten=lambda dy, x: aten.hardtanh_backward.default(dy, x, -1, 1),
+        jax=lambda nn, x: nn.hard_tanh(x),
+        onnx="Clip",
+        onnx_attributes={"min": -1, "max": 1},
+        kinks=(-1, 1),
+    ),
+    "hardshrink": Activation(
+        lambda m, x: x * (m.abs(x) > 0.5),
+        lambda m, x, dy: dy * (m.abs(x) > 0.5),
+        torch=F.hardshrink,
+        aten=lambda dy, x: aten.hardshrink_backward.default(dy, x, 0.5),
+        onnx="Shrink",
+        kinks=(-0.5, 0.5),
+    ),
+    "softshrink": Activation(
+        lambda m, x: x - m.clip(x, -0.5, 0.5),
+        lambda m, x, dy: dy * (m.abs(x) > 0.5),
+        torch=F.softshrink,
+        aten=lambda dy, x: aten.softshrink_backward.default(dy, x, 0.5),
+        onnx="Shrink",
+        onnx_attributes={"bias": 0.5},
+        kinks=(-0.5, 0.5),
+    ),
+    "squared_relu": Activation(lambda m, x: m.relu(x) ** 2, lambda m, x, dy: 2 * m.relu(x) * dy),
+    "cube": Activation(lambda m, x: x * x * x, lambda m, x, dy: 3 * x * x * dy, torch=lambda x: x**3),
+    "rectified_tanh": Activation(
+        lambda m, x: m.relu(m.tanh(x)),
+        lambda m, x, dy: dy * (1 - m.tanh(x) ** 2) * (x > 0),
+        aten=lambda dy, x: aten.threshold_backward.default(aten.tanh_backward.default(dy, x.tanh()), x, 0),
+        kinks=(0,),
+    ),
+    "rational_tanh": Activation(
+        lambda m, x: m.sign(x) * (1.7159 - 1.7159 / _rational_tanh_denominator(m.abs(x) * (2 / 3))),
+        _rational_tanh_gradient,
+    ),
+}
+
+
+def _softmax(axis: int) -> Activation:
+    def value(m: Math, x: Array) -> Array:
+        e = m.exp(x - x.max(axis, keepdims=True))
+        return e * (1 / e.sum(axis, keepdims=True))
+
+    return Activation(
+        value,
+        lambda m, y, dy: y * (dy - (dy * y).sum(axis, keepdims=True)),
+        gpuact=lambda: ga.softmax.bind(axis=axis),
+        torch=lambda x: torch.softmax(x, axis),
+        aten=lambda dy, y: torch._softmax_backward_data(dy, y, axis, y.dtype),
+        jax=lambda nn, x: nn.softmax(x, axis),
+        onnx="Softmax",
+        onnx_attributes={"axis": axis},
+        needs_output=True,
+    )
+
+
+def _log_softmax(m: Math, x: Array) -> Array:
+    shifted = x - x.max(-1, keepdims=True)
+    return shifted - m.log(m.exp(shifted).sum(-1, keepdims=True))
+
+
+SOFTMAXES = {
+    "softmax": _softmax(-1),
+    "log_softmax": Activation(
+        _log_softmax,
+        lambda m, y, dy: dy - m.exp(y) * dy.sum(-1, keepdims=True),
+        torch=lambda x: torch.log_softmax(x, -1),
+        aten=lambda dy, y: torch._log_softmax_backward_data(dy, y, -1, y.dtype),
+        jax=lambda nn, x: nn.log_softmax(x),
+        onnx="LogSoftmax",
+        needs_output=True,
+    ),
+}
+
+
+def telu(x: Array) -> Array:
+    """Stands for an activation of a user's own."""
+    return x * np.tanh(np.exp(x))
+
+
+def _telu_gradient(m: Math, x: Array, dy: Array) -> Array:
+    e = m.exp(x)
+    t = m.tanh(e)
+    return dy * (t + x * e * (1 - t * t))
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Several steps for the peers. `vjp` keeps what autograd would, so eager libraries repeat no work."""
+
+    vjp: Kernel  # (m, the activation's kernels, *inputs) -> y, pullback
+    activation: str
+    shapes: Callable[[Shape], list[Shape]]
+    gpuact: Callable[[], Any] | None = None
+
+    def kernels(self, m: Math) -> Kernels:
+        vjp = partial(self.vjp, m, ACTIVATIONS[self.activation].kernels(m))
+        return Kernels(lambda *xs: vjp(*xs)[0], lambda *xs: vjp(*xs[:-1])[1](xs[-1]), vjp=vjp)
+
+
+def _bias_act(m: Math, act: Kernels, x: Array, bias: Array) -> tuple[Array, Kernel]:
+    z = x + bias
+    return act.forward(z), lambda dy: (dz := act.backward(z, dy), dz.sum(0))
+
+
+def _gated(m: Math, act: Kernels, gate: Array, up: Array) -> tuple[Array, Kernel]:
+    opened = act.forward(gate)
+    return opened * up, lambda dy: (act.backward(gate, dy * up), dy * opened)
+
+
+def _glu(m: Math, act: Kernels, x: Array) -> tuple[Array, Kernel]:
+    if m.library == "torch":
+        return F.glu(x), lambda dy: aten.glu_backward.default(dy, x, -1)
+    half = x.shape[1] // 2
+    s = act.forward(x[:, half:])
+    y = x[:, :half] * s
+    return y, lambda dy: m.concatenate([dy * s, dy * y * (1 - s)], 1)
+
+
+def _prelu(m: Math, act: Kernels, x: Array, weight: Array) -> tuple[Array, Kernel]:
+    def pullback(dy: Array) -> tuple[Array, Array]:
+        if m.library == "torch":
+            dx, terms = aten._prelu_kernel_backward.default(dy, x, weight)
+            return dx, terms.sum(0)
+        return m.where(x > 0, dy, weight * dy), (dy * m.minimum(x, 0)).sum(0)
+
+    return torch.prelu(x, weight) if m.library == "torch" else m.relu(x) + weight * m.minimum(x, 0), pullback
+
+
+def _dense(m: Math, act: Kernels, x: Array, w: Array, bias: Array) -> tuple[Array, Kernel]:
+    z = torch.addmm(bias, x, w) if m.library == "torch" else x @ w + bias
+    return act.forward(z), lambda dy: ((dz := act.backward(z, dy)) @ w.T, x.T @ dz, dz.sum(0))
+
+
+def _with_vector(shape: Shape) -> list[Shape]:
+    return [shape, shape[-1:], shape]
+
+
+def _with_twin(shape: Shape) -> list[Shape]:
+    return [shape, shape, shape]
+
+
+def _with_weights(shape: Shape) -> list[Shape]:
+    rows, inner, columns = shape
+    return [(rows, inner), (inner, columns), (columns,), (rows, columns)]
+
+
+FUSED = {
+    "bias_gelu": Fused(_bias_act, "gelu", _with_vector, lambda: ga.bias_act.bind(activation="gelu")),
+    "bias_relu": Fused(_bias_act, "relu", _with_vector, lambda: ga.bias_act.bind(activation="relu")),
+    "swiglu": Fused(_gated, "silu", _with_twin),
+    "geglu": Fused(_gated, "gelu", _with_twin),
+    "reglu": Fused(_gated, "relu", _with_twin),
+    "glu": Fused(_glu, "sigmoid", lambda shape: [shape, (shape[0], shape[1] // 2)]),
+    "prelu": Fused(_prelu, "relu", _with_vector),
+}
+
+OPS: dict[str, Activation | Fused] = {
+    **ACTIVATIONS,
+    **SOFTMAXES,
+    **FUSED,
+    "softmax_axis0": _softmax(0),
+    "telu": Activation(lambda m, x: x * m.tanh(m.exp(x)), _telu_gradient, gpuact=lambda: ga.activation(telu)),
+    "dense_gelu": Fused(_dense, "gelu", _with_weights, lambda: ga.dense.bind(activation="gelu")),
+    "relu_layer": Fused(_dense, "relu", _with_weights),
+}
+
+
+def gpuact_op(name: str) -> Any:
+    make = OPS[name].gpuact
+    return make() if make else getattr(ga, name)

@@ -1,0 +1,70 @@
+"""Check the entrants of one cell against each other, then measure them in turn."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.cells import DTYPES, PEER_NAMES, Cell, Contender, Entrant
+from benchmarks.data import as_array
+from benchmarks.meters import Meter
+from benchmarks.results import Record
+
+GROSS_ERROR = {2: 0.05, 4: 1e-3, 8: 1e-6}  # by item size, relative in the 1-norm
+# A peer this far behind the best one, and slow enough for it not to be noise, gets no more turns.
+HOPELESS_RATIO, HOPELESS_SECONDS = 3, 5e-3
+
+
+def _samples(result: Any) -> list[np.ndarray]:
+    """A few thousand elements of each array in a result, on the host."""
+    if isinstance(result, tuple | list):
+        return [sample for part in result for sample in _samples(part)]
+    array = as_array(result) if isinstance(result, torch.Tensor) else result
+    on_device = type(array).__module__.startswith("cupy")
+    flat = (array if on_device else np.asarray(array)).reshape(-1)
+    bits = flat.view(f"i{flat.itemsize}")[:: flat.size // 4096 | 1].copy()
+    return [(bits.get() if on_device else bits).view(flat.dtype)]
+
+
+def _check(result: list[np.ndarray], expected: list[np.ndarray]) -> None:
+    for got, want in zip(result, expected, strict=True):
+        if got.dtype != want.dtype:
+            raise TypeError(f"returns {got.dtype}")
+        tolerance = GROSS_ERROR[DTYPES[want.dtype.name]]
+        got, want = got.astype(float), want.astype(float)
+        if not np.abs(got - want).sum() <= tolerance * np.abs(want).sum():
+            raise ValueError("wrong result")
+
+
+def _qualify(cell: Cell, entrants: dict[str, Entrant]) -> tuple[dict[str, Contender], dict[str, str]]:
+    """Warm each entrant up. Return those that work and agree with gpuact, and why the others are out."""
+    contenders, left_out, expected = {}, {}, None
+    compare = not PEER_NAMES.isdisjoint(entrants)
+    for name, entrant in entrants.items():
+        try:
+            contender = entrant(cell)
+            with contender.setting():
+                result = contender.call()
+            if name == "gpuact" and compare:
+                expected = _samples(result)
+            elif name in PEER_NAMES and expected:
+                _check(_samples(result), expected)
+            contenders[name] = contender
+        except Exception as error:  # each library has its own errors for what it lacks
+            left_out[name] = (str(error).strip() or type(error).__name__).splitlines()[0][:100]
+    return contenders, left_out
+
+
+def race(cell: Cell, entrants: dict[str, Entrant], meter: Meter, rounds: int) -> Record:
+    contenders, left_out = _qualify(cell, entrants)
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    running = list(contenders)
+    for _ in range(rounds):
+        for name in running:
+            with contenders[name].setting():
+                samples[name] += meter(contenders[name])
+        best = {name: min(samples[name]) for name in running if name in PEER_NAMES}
+        cutoff = max(HOPELESS_RATIO * min(best.values(), default=0), HOPELESS_SECONDS)
+        running = [name for name in reversed(running) if best.get(name, 0) <= cutoff]
+    quartiles = {name: np.quantile(values, [0.25, 0.5, 0.75]) for name, values in samples.items()}
+    return Record(cell, {name: [float(f"{q:.4g}") for q in qs] for name, qs in quartiles.items()}, left_out)

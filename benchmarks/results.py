@@ -1,0 +1,83 @@
+"""Results as data: JSON lines, appended as they are measured. A later line replaces an earlier one's cell."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.cells import PEER_NAMES, Cell
+
+FOLDER = Path(__file__).with_name("results")
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    # What follows the last newline is nothing, or a line that was cut off.
+    return map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
+
+
+def append_line(path: Path, line: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        file.write(json.dumps(line, separators=(",", ":")) + "\n")
+
+
+@dataclass(frozen=True)
+class Record:
+    cell: Cell
+    quartiles: dict[str, list[float]]  # by entrant, in the unit of the suite's meter
+    left_out: dict[str, str]
+
+    def __getitem__(self, entrant: str) -> float:
+        return self.quartiles[entrant][1]
+
+    @property
+    def fastest_peer(self) -> str | None:
+        return min(PEER_NAMES.intersection(self.quartiles), key=self.__getitem__, default=None)
+
+    @property
+    def speedup(self) -> float:
+        return self[self.fastest_peer] / self["gpuact"]
+
+    def as_line(self) -> dict[str, Any]:
+        return {"cell": astuple(self.cell), "quartiles": self.quartiles, "left_out": self.left_out}
+
+
+@dataclass
+class Run:
+    """Everything measured on one device with one number of threads."""
+
+    setup: dict[str, Any]
+    records: dict[Cell, Record] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, path: Path) -> "Run":
+        run = cls({})
+        for line in read_lines(path):
+            if "setup" in line:
+                commands = dict.fromkeys(run.setup.get("commands", []) + line["setup"]["commands"])
+                run.setup = line["setup"] | {"commands": list(commands)}
+            else:
+                cell = Cell(*(tuple(part) if isinstance(part, list) else part for part in line["cell"]))
+                run.records[cell] = Record(cell, line["quartiles"], line["left_out"])
+        return run
+
+    @property
+    def title(self) -> str:
+        threads = self.setup["threads"]
+        return "GPU" if self.setup["device"] == "cuda" else f"CPU, {threads} thread{'s' * (threads > 1)}"
+
+    def select(self, *suites: str, **fields: Any) -> list[Record]:
+        """The records that gpuact ran in. Each field is a value, or a collection of allowed values."""
+        allowed = {name: [value] if isinstance(value, str | int) else value for name, value in fields.items()}
+        return [
+            record
+            for cell, record in self.records.items()
+            if cell.suite in suites
+            and "gpuact" in record.quartiles
+            and all(getattr(cell, name) in values for name, values in allowed.items())
+        ]
+
+    def contested(self, *suites: str, **fields: Any) -> list[Record]:
+        """`select`, where a peer ran too."""
+        return [record for record in self.select(*suites, **fields) if record.fastest_peer]
