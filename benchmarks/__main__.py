@@ -3,22 +3,16 @@
 import argparse
 import math
 import sys
-from pathlib import Path
 
 from benchmarks import machine
 from benchmarks.cells import DTYPES, PEER_NAMES
-from benchmarks.results import FOLDER
+from benchmarks.options import parse_with_saving
 
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=machine.cpu_count(), help="for every library")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each library gets in a cell")
-    parser.add_argument(
-        "--save", nargs="?", const=FOLDER, type=Path, metavar="FOLDER", help="keep the results"
-    )
-    parser.add_argument("--resume", action="store_true", help="skip the cells that are saved already")
     parser.add_argument("--warm", action="store_true", help="only fill the compilers' disk caches")
     filters = parser.add_argument_group("filters")
     filters.add_argument("--suite", nargs="+", help="see suites.py")
@@ -36,10 +30,7 @@ def _parse() -> argparse.Namespace:
     filters.add_argument(
         "--peer", nargs="*", choices=sorted(PEER_NAMES), help="with no name, gpuact runs alone"
     )
-    options = parser.parse_args()
-    if options.resume and not options.save:
-        parser.error("--resume needs --save")
-    return options
+    return parse_with_saving(parser)
 
 
 if __name__ == "__main__":

@@ -42,5 +42,9 @@ class Contender(NamedTuple):
     setting: Callable[[], AbstractContextManager] = nullcontext  # holds while `call` is timed
     restore: Callable[[], Any] | None = None  # undoes `call`, off the clock
 
+    def call_once(self) -> Any:
+        with self.setting():
+            return self.call()
+
 
 Entrant = Callable[[Cell], Contender]

@@ -98,10 +98,14 @@ def after_matmul_on_one_thread(cell: Cell) -> Contender:
 def with_launch_shape(threads: int, vectors: int) -> Entrant:
     @contextmanager
     def setting() -> Iterator[None]:
-        from gpuact.kernels.cuda_launch import tune
+        from gpuact.kernels import cuda_launch
 
-        tune(threads=threads, vectors=vectors)
-        yield
+        defaults = dict(cuda_launch._tuning)
+        cuda_launch.tune(threads=threads, vectors=vectors)
+        try:
+            yield
+        finally:
+            cuda_launch.tune(**defaults)
 
     return lambda cell: plain(cell)._replace(setting=setting)
 

@@ -12,7 +12,7 @@ from benchmarks.cells import Contender
 
 Meter = Callable[[Contender], list[float]]
 
-WAKE_UP = 5e-4  # calls are discarded for this long, while a thread pool wakes and the caches fill
+WAKE_UP = 1e-3  # calls are discarded for this long, while a thread pool wakes and the caches fill
 TURN = 2e-3
 SAMPLE = 2e-4  # short calls are timed in batches of this length
 LONG_CALL = 2e-2  # a call this long is a turn by itself

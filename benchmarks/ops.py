@@ -107,6 +107,11 @@ def _elu_gradient(m: Math, x: Array, dy: Array) -> Array:
     return dy * m.exp(m.minimum(x, 0))
 
 
+def _shrink_backward(kernel: Kernel, dy: Array, x: Array) -> Array:
+    # torch.compile cannot trace these kernels with dynamic shapes.
+    return torch.where(x.abs() > 0.5, dy, 0) if torch.compiler.is_compiling() else kernel(dy, x, 0.5)
+
+
 def _rational_tanh_denominator(u: Array) -> Array:
     square = u * u
     return 1 + u + square * (1 + 1.41645 * square)
@@ -296,7 +301,7 @@ ACTIVATIONS = {
         lambda m, x: x * (m.abs(x) > 0.5),
         lambda m, x, dy: dy * (m.abs(x) > 0.5),
         torch=F.hardshrink,
-        aten=lambda dy, x: aten.hardshrink_backward.default(dy, x, 0.5),
+        aten=partial(_shrink_backward, aten.hardshrink_backward.default),
         onnx="Shrink",
         kinks=(-0.5, 0.5),
     ),
@@ -304,7 +309,7 @@ ACTIVATIONS = {
         lambda m, x: x - m.clip(x, -0.5, 0.5),
         lambda m, x, dy: dy * (m.abs(x) > 0.5),
         torch=F.softshrink,
-        aten=lambda dy, x: aten.softshrink_backward.default(dy, x, 0.5),
+        aten=partial(_shrink_backward, aten.softshrink_backward.default),
         onnx="Shrink",
         onnx_attributes={"bias": 0.5},
         kinks=(-0.5, 0.5),
@@ -442,6 +447,8 @@ FUSED = {
     "glu": Fused(_glu, "sigmoid", lambda shape: [shape, (shape[0], shape[1] // 2)]),
     "prelu": Fused(_prelu, "relu", _with_vector),
 }
+GATED = ("swiglu", "geglu", "reglu")
+BIASED = ("bias_gelu", "bias_relu")
 
 OPS: dict[str, Activation | Fused] = {
     **ACTIVATIONS,

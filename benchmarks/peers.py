@@ -30,7 +30,11 @@ def _cupy_math() -> Math:
     import cupy
     from cupyx.scipy.special import ndtr
 
-    return vocabulary(cupy, ndtr=ndtr)
+    def normal_cdf(x: Array) -> Array:
+        # Left to itself, it computes a 16-bit type in float64.
+        return ndtr(x.astype(np.float32)).astype(x.dtype) if x.dtype.itemsize == 2 else ndtr(x)
+
+    return vocabulary(cupy, ndtr=normal_cdf)
 
 
 def train(vjp: Kernel, *arrays: Array) -> tuple[Array, Any]:
@@ -147,11 +151,17 @@ def _onnx_session(name: str, dtype: str) -> Any:
 
 
 def onnx_runtime(cell: Cell) -> Contender:
+    from onnxruntime.capi import onnxruntime_pybind11_state as errors
+
     if cell.direction != "forward" or not getattr(OPS[cell.op], "onnx", None):
         raise NotImplementedError("no such op")
     if cell.dtype == "bfloat16":
-        raise NotImplementedError("no such dtype")
-    return Contender(partial(_onnx_session(cell.op, cell.dtype).run, ["y"], {"x": operands(cell)[0]}))
+        raise NotImplementedError("takes no bfloat16 arrays")
+    try:
+        session = _onnx_session(cell.op, cell.dtype)
+    except (errors.NotImplemented, errors.InvalidGraph) as error:
+        raise NotImplementedError("no such dtype") from error
+    return Contender(partial(session.run, ["y"], {"x": operands(cell)[0]}))
 
 
 def cupy_formula(cell: Cell) -> Contender:
@@ -161,7 +171,7 @@ def cupy_formula(cell: Cell) -> Contender:
 def cupy_fuse(cell: Cell) -> Contender:
     import cupy
 
-    kernels = _compiled(OPS[cell.op].kernels(_cupy_math()), cupy.fuse(kernel_name=cell.op))
+    kernels = _compiled(OPS[cell.op].kernels(_cupy_math()), cupy.fuse(kernel_name=f"fused_{cell.op}"))
     return Contender(_select(kernels, cell.direction, operands(cell)))
 
 

@@ -43,8 +43,7 @@ def _qualify(cell: Cell, entrants: dict[str, Entrant]) -> tuple[dict[str, Conten
     for name, entrant in entrants.items():
         try:
             contender = entrant(cell)
-            with contender.setting():
-                result = contender.call()
+            result = contender.call_once()
             if name == "gpuact" and compare:
                 expected = _samples(result)
             elif name in PEER_NAMES and expected:

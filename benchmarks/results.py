@@ -13,13 +13,20 @@ FOLDER = Path(__file__).with_name("results")
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     # What follows the last newline is nothing, or a line that was cut off.
-    return map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
+    return map(json.loads, path.read_text("utf-8").split("\n")[:-1] if path.exists() else [])
 
 
 def append_line(path: Path, line: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        file.write(json.dumps(line, separators=(",", ":")) + "\n")
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(line, ensure_ascii=False, separators=(",", ":")) + "\n")
+
+
+def saved_setup(path: Path) -> dict[str, Any]:
+    """The last run's hardware and versions, with the commands of all that wrote to the file."""
+    setups = [line["setup"] for line in read_lines(path) if "setup" in line]
+    commands = dict.fromkeys(command for setup in setups for command in setup["commands"])
+    return setups[-1] | {"commands": list(commands)} if setups else {}
 
 
 @dataclass(frozen=True)
@@ -52,12 +59,9 @@ class Run:
 
     @classmethod
     def load(cls, path: Path) -> "Run":
-        run = cls({})
+        run = cls(saved_setup(path))
         for line in read_lines(path):
-            if "setup" in line:
-                commands = dict.fromkeys(run.setup.get("commands", []) + line["setup"]["commands"])
-                run.setup = line["setup"] | {"commands": list(commands)}
-            else:
+            if "cell" in line:
                 cell = Cell(*(tuple(part) if isinstance(part, list) else part for part in line["cell"]))
                 run.records[cell] = Record(cell, line["quartiles"], line["left_out"])
         return run

@@ -15,7 +15,7 @@ from benchmarks.race import race
 from benchmarks.results import Run, append_line
 from benchmarks.suites import Suite, suites
 
-CACHED_ON_DISK = ("gpuact", "torch.compile", "cupy", "cupy.fuse")
+NO_DISK_CACHE = {"numpy", "torch", "jax", "onnxruntime"}
 
 
 def _selected(options: Namespace) -> list[Suite]:
@@ -61,9 +61,9 @@ def _warm_share(options: Namespace) -> None:
         for cell in suite.cells:
             if suite.name == "grid" and cell.shape != suite.cells[0].shape:
                 continue  # its sizes share their kernels
-            for name in CACHED_ON_DISK:
+            for name in suite.entrants.keys() - NO_DISK_CACHE:
                 with suppress(Exception):  # the measured run reports what fails
-                    suite.entrants[name](cell).call()
+                    suite.entrants[name](cell).call_once()
             release_operands(options.device)
     print("warm:", *options.op, flush=True)
 

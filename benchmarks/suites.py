@@ -7,7 +7,7 @@ from typing import NamedTuple
 from benchmarks import interfaces, meters
 from benchmarks.cells import DTYPES, Cell, Entrant
 from benchmarks.data import LAYOUTS, RANGES
-from benchmarks.ops import ACTIVATIONS, FUSED, SOFTMAXES, Shape
+from benchmarks.ops import ACTIVATIONS, BIASED, FUSED, GATED, SOFTMAXES, Shape
 from benchmarks.peers import PEERS
 
 BOTH = ("forward", "backward")
@@ -74,7 +74,7 @@ def _cpu_suites() -> list[Suite]:
         suite("huge", _cross(samples, BOTH, COMMON, [SHAPES[8]]), against_copy),
         suite(
             "fused",
-            _cross(["bias_gelu", "bias_relu", "swiglu"], ["training"], COMMON, TRANSFORMER_SHAPES)
+            _cross([*BIASED, "swiglu"], ["training"], COMMON, TRANSFORMER_SHAPES)
             + _cross(["geglu", "reglu", "glu", "prelu"], ["training"], SINGLE, TRANSFORMER_SHAPES[:2]),
             against_peers,
         ),
@@ -147,11 +147,12 @@ def _cuda_suites() -> list[Suite]:
     ) -> Suite:
         return _suite("cuda", name, cells, entrants, meter)
 
-    ours = {"gpuact": interfaces.plain, "copy": interfaces.copy}
+    # `copyto` is the driver's memcpy, which `ndarray.copy` need not be.
+    ours = {"gpuact": interfaces.plain, "copy": interfaces.copy_with_out}
     against_peers = ours | PEERS["cuda"]
     rows = [(2**27 // length, length) for length in (32, 1024, 4096, 8192, 16384, 32768, 65536, 2**18)]
     launch_shapes = product((128, 256, 512, 1024), (1, 2, 4))
-    # The longest suites come last, in case the run is cut short.
+    # The longest suite comes last, in case the run is cut short.
     return [
         suite(
             "overhead",
@@ -174,9 +175,6 @@ def _cuda_suites() -> list[Suite]:
             against_peers,
         ),
         suite(
-            "grid", _cross([*GRID_OPS, "swiglu", "geglu", "reglu"], BOTH, DTYPES, [GPU_SHAPE]), against_peers
-        ),
-        suite(
             "launch",
             _cross(["relu", "gelu", "swiglu", "bias_gelu"], BOTH, COMMON, [GPU_SHAPE]),
             ours
@@ -185,6 +183,7 @@ def _cuda_suites() -> list[Suite]:
                 for threads, vectors in launch_shapes
             },
         ),
+        suite("grid", _cross([*GATED, *GRID_OPS], BOTH, DTYPES, [GPU_SHAPE]), against_peers),
     ]
 
 

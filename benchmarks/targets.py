@@ -6,6 +6,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from benchmarks.cells import Cell
+from benchmarks.ops import BIASED, GATED
 from benchmarks.results import Record, Run
 
 Figure = Callable[[Record], float]
@@ -13,8 +14,6 @@ Figure = Callable[[Record], float]
 FROM_1E3, FROM_1E4 = range(3, 9), range(4, 9)
 CORE = ("relu", "gelu", "gelu_tanh")
 MEMORY_BOUND = ("relu", "leaky_relu", "relu6", "thresholded_relu", "hardtanh", "identity")
-GATED = ("swiglu", "geglu", "reglu")
-BIASED = ("bias_gelu", "bias_relu")
 
 
 class Verdict(NamedTuple):
