@@ -1,0 +1,74 @@
+"""What the engine needs from a place where arrays live, and that place for NumPy arrays."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpuact.kernels.cpu_entry import LARGE_BYTES
+from gpuact.kernels.cpu_launch import CpuLauncher
+from gpuact.kernels.plan import Launcher, Shape, memory_order
+from gpuact.kernels.spec import compute_type
+
+Array: TypeAlias = Any
+"""A NumPy or CuPy array; at the public surface, anything that converts to one."""
+
+
+class Backend(abc.ABC):
+    library: Any
+    """NumPy or CuPy."""
+
+    @abc.abstractmethod
+    def __str__(self) -> str:
+        """Completes "x is ..."."""
+
+    @abc.abstractmethod
+    def as_current(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `function` so that what it allocates and launches lands here."""
+
+    @abc.abstractmethod
+    def launcher(self, arrays: Sequence[Array]) -> Launcher: ...
+
+    @abc.abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    @abc.abstractmethod
+    def matmul_type(self, dtype: np.dtype) -> np.dtype:
+        """The dtype in which the library multiplies matrices of `dtype`."""
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> Array:
+        return self.library.empty(shape, dtype)
+
+    def empty_like(self, shape: Shape, dtype: np.dtype, strides: Shape) -> Array:
+        """A packed array whose axes lie in the same order as those of `strides`."""
+        order = memory_order(shape, strides)[::-1]
+        if order == tuple(range(len(shape))):
+            return self.empty(shape, dtype)
+        return self.empty(tuple(shape[axis] for axis in order), dtype).transpose(*np.argsort(order).tolist())
+
+
+class Host(Backend):
+    library = np
+
+    def __str__(self) -> str:
+        return "in host memory"
+
+    def as_current(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+    def launcher(self, arrays: Sequence[Array]) -> Launcher:
+        return _STREAMING if arrays[0].nbytes >= LARGE_BYTES else _CACHED
+
+    def address(self, array: Array) -> int:
+        return array.ctypes.data
+
+    def matmul_type(self, dtype: np.dtype) -> np.dtype:
+        return compute_type(dtype)
+
+
+_CACHED, _STREAMING = CpuLauncher(stream=False), CpuLauncher(stream=True)
+
+HOST = Host()

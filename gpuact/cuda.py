@@ -1,0 +1,84 @@
+"""The backend for CUDA arrays. Importing this imports CuPy."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuact.backend import Array, Backend
+from gpuact.kernels.plan import Launcher
+from gpuact.kernels.spec import BFLOAT16, FLOAT32
+
+try:
+    import cupy
+
+    importlib.metadata.version("numba-cuda")  # importing it is slow, and a warm cache never needs to
+except ImportError as error:
+    raise ImportError(
+        "CUDA arrays need gpuact's GPU extra: pip install 'gpuact[cuda13]', or 'gpuact[cuda12]' with CUDA 12"
+    ) from error
+
+from gpuact.kernels.cuda_launch import CudaLauncher
+
+
+class Device(Backend):
+    library = cupy
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._launchers = {alignment: CudaLauncher(index, alignment) for alignment in (1, 8, 16)}
+
+    def __str__(self) -> str:
+        return f"on GPU {self.index}"
+
+    def as_current(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with cupy.cuda.Device(self.index):
+            return function(*arguments)
+
+    def launcher(self, arrays: Sequence[Array]) -> Launcher:
+        alignment = 16
+        for array in arrays:
+            if array.data.ptr % 16:
+                alignment = min(alignment, 1 if array.data.ptr % array.itemsize else 8)
+        return self._launchers[alignment]
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def matmul_type(self, dtype: np.dtype) -> np.dtype:
+        return FLOAT32 if dtype == BFLOAT16 else dtype
+
+
+device = functools.cache(Device)
+
+
+def adopt(array: Any) -> tuple[Device, Array]:
+    """A CUDA array's device, and a CuPy view of it that the current stream may use."""
+    if not isinstance(array, cupy.ndarray):
+        if hasattr(array, "__dlpack_device__"):
+            with cupy.cuda.Device(array.__dlpack_device__()[1]):
+                array = cupy.from_dlpack(array)
+        else:
+            array = _from_interface(array)
+    return device(array.device.id), array
+
+
+def _from_interface(owner: Any) -> Array:
+    # Given the producer's stream, CuPy would block the host until that stream is idle.
+    interface = owner.__cuda_array_interface__
+    array = cupy.asarray(
+        types.SimpleNamespace(__cuda_array_interface__=interface | {"stream": None}, owner=owner)
+    )
+    if interface.get("stream") is not None:
+        with cupy.cuda.Device(array.device.id):
+            cupy.cuda.get_current_stream().wait_event(foreign_stream(interface["stream"]).record())
+    return array
+
+
+def foreign_stream(handle: int) -> Any:
+    return cupy.cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, handle)))

@@ -1,0 +1,93 @@
+"""Runs a recipe on arrays that have been checked."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuact.backend import Array, Backend
+from gpuact.kernels import cpu_entry, cpu_launch, forms
+from gpuact.kernels.plan import Shape, dense_strides, memory_order, plan
+from gpuact.kernels.spec import BIT, FLOATS, Recipe
+
+_WORD = np.dtype(np.int32)
+
+
+class Memo(dict[Any, Any]):
+    """A dict that works out what it lacks. A hit runs no Python code."""
+
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self._make = make
+
+    def __missing__(self, key: Any) -> Any:
+        self[key] = value = self._make(key)
+        return value
+
+
+class Task:
+    """A recipe with the values of its run-time parameters."""
+
+    def __init__(self, recipe: Recipe, numbers: Sequence[float] = ()) -> None:
+        self.recipe, self.numbers = recipe, np.array(numbers, np.float64)
+        self._plain: dict[np.dtype, Callable[[tuple[Array, ...]], int]] = {}
+
+    def shortcut(self, out: Array | None, *inputs: Array) -> Array | None:
+        """The one result for small, contiguous NumPy arrays. Given anything else, do nothing and return None."""
+        x = inputs[0]
+        try:
+            enter = self._plain[x.dtype]
+        except KeyError:
+            if x.dtype not in FLOATS:
+                return None
+            job = cpu_launch.plain_job(self.recipe, x.dtype, len(inputs))
+            enter = self._plain[x.dtype] = functools.partial(cpu_entry.entry(), job, self.numbers)
+        if out is None:
+            out = np.empty_like(x)
+        return None if enter((*inputs, out)) else out
+
+
+class Mask(NamedTuple):
+    """One bit for each element of an array. Strides count bits."""
+
+    words: Array
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype = BIT
+
+    @classmethod
+    def like(cls, backend: Backend, array: Array) -> Mask:
+        strides = dense_strides(array.shape, memory_order(array.shape, array.strides), 1)
+        return cls(backend.empty((-(-array.size // 32),), _WORD), array.shape, strides)
+
+
+def run(
+    backend: Backend, task: Task, inputs: Sequence[Array], outputs: Sequence[Array], axis: int | None = None
+) -> None:
+    """Fill `outputs` over the first input's shape: see `plan`. Any overlap must be element for element."""
+    operands = (*inputs, *outputs)
+    if not math.prod(inputs[0].shape):
+        for total in outputs:
+            if math.prod(total.shape):
+                total[...] = 0
+        return
+    arrays = [operand.words if type(operand) is Mask else operand for operand in operands]
+    layouts = [(operand.dtype, operand.shape, operand.strides) for operand in operands]
+    passes, scratch = plan(backend.launcher(arrays), task.recipe, len(inputs), axis, *layouts)
+    for size, dtype in scratch:
+        arrays.append(backend.empty((size,), dtype))
+    for launch, positions in passes:
+        launch(task.numbers, tuple([arrays[position] for position in positions]))
+
+
+COPY = Task(Recipe(forms.copy))
+
+
+def copy(backend: Backend, array: Array, dtype: np.dtype | None = None) -> Array:
+    """A packed copy in native byte order. `dtype` may be another that has the same type of computation."""
+    result = backend.empty_like(array.shape, dtype or np.dtype(array.dtype.type), array.strides)
+    run(backend, COPY, [array], [result])
+    return result

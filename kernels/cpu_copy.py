@@ -1,0 +1,60 @@
+"""Copies a tile between two strided places: how operands enter and leave the buffer."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpuact.kernels import cpu_compiler
+from gpuact.kernels.cpu_kernels import SIGNATURE, Kernel
+from gpuact.kernels.cpu_memory import accessors, atomic, record, viewer
+from gpuact.kernels.spec import BIT
+
+_strides_at = viewer(
+    record(source_column=np.int64, source_row=np.int64, target_column=np.int64, target_row=np.int64)
+)
+
+
+def elements(itemsize: int) -> Kernel:
+    load, store = accessors(8 * itemsize)
+
+    def copy(source: int, target: int, strides_at: int, rows: int, columns: int) -> None:
+        strides = _strides_at(strides_at)
+        source_step, target_step = strides.source_column, strides.target_column
+        for _ in range(rows):
+            for column in range(columns):
+                store(target + column * target_step, load(source + column * source_step))
+            source += strides.source_row
+            target += strides.target_row
+
+    return copy
+
+
+def bits() -> Kernel:
+    (load, store), clear, set_ = accessors(32), atomic("and", 32), atomic("or", 32)
+
+    def copy(source: int, target: int, strides_at: int, rows: int, columns: int) -> None:
+        strides = _strides_at(strides_at)
+        longest = 32 if strides.source_column == 1 and strides.target_column == 1 else 1
+        for row in range(rows):
+            start, end = source + row * strides.source_row, target + row * strides.target_row
+            left = columns
+            while left:
+                count = min(left, longest, 32 - end % 32)
+                window = load(start // 32 * 4) | load((start + count - 1) // 32 * 4) << 32
+                field = ((1 << count) - 1) << end % 32
+                value = (window >> start % 32 << end % 32) & field
+                if count == 32:
+                    store(end // 32 * 4, value)
+                else:  # the rest of this word may be another thread's
+                    clear(end // 32 * 4, ~field)
+                    set_(end // 32 * 4, value)
+                start += count * strides.source_column
+                end += count * strides.target_column
+                left -= count
+
+    return copy
+
+
+def address(dtype: np.dtype) -> int:
+    maker = (bits,) if dtype == BIT else (elements, dtype.itemsize)
+    return cpu_compiler.build(*maker, signature=SIGNATURE).address

@@ -1,0 +1,112 @@
+"""The `@njit` kernels. Each covers one tile: some rows whose elements lie side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from gpuact.kernels import cpu_compiler
+from gpuact.kernels.cpu_sweep import lanes, sweep
+from gpuact.kernels.cpu_target import Cpu, processor
+from gpuact.kernels.spec import Access, Spec
+from gpuact.kernels.steps import Scalars, advance, instruction, integers, reals
+from gpuact.kernels.target import I64
+
+Kernel = Callable[[int, int, int, int, int], None]
+"""Takes the locations of the addresses, row strides and parameters, then the rows and columns."""
+
+SIGNATURE = (types.int64,) * 5
+
+CHAIN = 64
+"""The most terms that are added one after another within a row."""
+
+
+def elementwise(spec: Spec, stream: bool) -> Kernel:
+    (words, parameters), store_totals = _loaders(spec), _store_row_totals(spec)
+    apply = sweep(spec, processor().parts(spec.storage), stream)
+
+    def kernel(addresses_at: int, strides_at: int, numbers_at: int, rows: int, columns: int) -> None:
+        addresses, strides, numbers = words(addresses_at), words(strides_at), parameters(numbers_at)
+        for row in range(rows):
+            store_totals(addresses, apply(addresses, numbers, 0, columns, row == 0))
+            addresses = advance(addresses, strides, 1)
+
+    return kernel
+
+
+def rowwise(spec: Spec, stream: bool) -> Kernel:
+    """All the stages of a row while it is in the cache, then the map."""
+    (words, parameters), parts = _loaders(spec), processor().parts(spec.storage)
+    first, last = (_reduce_row(stage, parts) for stage in (spec.stages[0], spec.stages[-1]))
+    apply, has_two_stages = sweep(spec, parts, stream), len(spec.stages) == 2
+
+    def kernel(addresses_at: int, strides_at: int, numbers_at: int, rows: int, columns: int) -> None:
+        addresses, strides, numbers = words(addresses_at), words(strides_at), parameters(numbers_at)
+        for _ in range(rows):
+            known = numbers + first(addresses, numbers, columns)
+            if has_two_stages:
+                known = known + last(addresses, known, columns)
+            apply(addresses, known, 0, columns, False)
+            addresses = advance(addresses, strides, 1)
+
+    return kernel
+
+
+def _reduce_row(stage: Spec, parts: int) -> Any:
+    apply, block, combine = sweep(stage, parts), CHAIN * lanes(stage), stage.recipe.combine
+    nothing = (stage.compute.type(combine.value),) * len(stage.outputs)
+
+    @instruction(returns=0)
+    def merge(builder: ir.IRBuilder, ours: Scalars, theirs: Scalars) -> Scalars:
+        target = Cpu(builder, stage.storage, 1)
+        return [target.merge(a, b, combine) for a, b in zip(ours, theirs, strict=True)]
+
+    @cpu_compiler.native(inline="always")
+    def reduce_row(addresses: Any, known: Any, columns: int) -> Any:
+        totals = nothing
+        for start in range(0, columns, block):
+            totals = merge(totals, apply(addresses, known, start, min(start + block, columns), False))
+        return totals
+
+    return reduce_row
+
+
+def _loaders(spec: Spec) -> tuple[Any, Any]:
+    """Instructions that read a word for each operand, and the parameters in the type of the computation."""
+    operands, numbers = len(spec.operands), len(spec.recipe.numbers)
+
+    def array(builder: ir.IRBuilder, location: ir.Value, kind: ir.Type, count: int) -> Scalars:
+        pointer = builder.inttoptr(location, kind.as_pointer())
+        return [builder.load(builder.gep(pointer, [I64(k)])) for k in range(count)]
+
+    @instruction(returns=integers(operands))
+    def words(builder: ir.IRBuilder, location: ir.Value) -> Scalars:
+        return array(builder, location, I64, operands)
+
+    @instruction(returns=reals(spec, numbers))
+    def parameters(builder: ir.IRBuilder, location: ir.Value) -> Scalars:
+        scalar = Cpu(builder, spec.storage, 1).scalar
+        return [
+            builder.fptrunc(number, scalar) for number in array(builder, location, ir.DoubleType(), numbers)
+        ]
+
+    return words, parameters
+
+
+def _store_row_totals(spec: Spec) -> Any:
+    positions = [position for position, total in spec.totals.items() if total.access is Access.ROW_TOTAL]
+
+    @instruction()
+    def store(builder: ir.IRBuilder, addresses: Scalars, totals: Scalars) -> None:
+        for position, total in zip(positions, totals, strict=True):
+            builder.store(total, builder.inttoptr(addresses[position], total.type.as_pointer()), align=1)
+
+    return store
+
+
+def address(spec: Spec, stream: bool) -> int:
+    make = rowwise if spec.recipe.stages else elementwise
+    return cpu_compiler.build(make, spec, stream, signature=SIGNATURE).address

@@ -1,0 +1,190 @@
+"""Instructions and memory accesses on the CPU's SIMD registers."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba.core.registry import cpu_target
+
+from gpuact.kernels.spec import BIT, Access, Combine, Operand, compute_type
+from gpuact.kernels.target import I1, I8, I16, I32, I64, Target, call, vector
+from gpuact.kernels.values import Value
+
+
+class Processor(NamedTuple):
+    avx512: bool
+    fma: bool
+    float16: bool
+
+    def width(self, storage: np.dtype) -> int:
+        """Lanes in a register: at least 8, so that a register's mask fills whole bytes."""
+        return 16 if self.avx512 and storage.itemsize < 8 else 8
+
+    def parts(self, storage: np.dtype) -> int:
+        """Registers to work on side by side: enough to hide latency, too few to spill."""
+        return 4 if self.avx512 else 8 // compute_type(storage).itemsize
+
+
+@functools.cache
+def processor() -> Processor:
+    """The processor that Numba compiles for."""
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    has = set(features.split(","))
+    is_arm = triple.startswith(("aarch64", "arm64"))
+    return Processor({"+avx512f", "+avx512bw"} <= has, is_arm or "+fma" in has, is_arm or "+f16c" in has)
+
+
+def _suffix(kind: ir.VectorType) -> str:
+    return f"v{kind.count}{kind.element.intrinsic_name}"
+
+
+class Cpu(Target):
+    """With `count`, only that many lanes touch memory. With `stream`, stores bypass the cache."""
+
+    def __init__(
+        self,
+        builder: ir.IRBuilder,
+        storage: np.dtype,
+        parts: int,
+        count: ir.Value | None = None,
+        stream: bool = False,
+    ) -> None:
+        self.width, self.count, self.stream = processor().width(storage), count, stream
+        super().__init__(builder, storage, parts)
+
+    def register(self, element: ir.Type) -> ir.Type:
+        return ir.VectorType(element, self.width)
+
+    def splat(self, scalar: ir.Value) -> ir.Value:
+        return self._shuffle(vector(self.builder, [scalar]), [0] * self.width)
+
+    def any(self, condition: ir.Value) -> ir.Value:
+        lanes = self.builder.bitcast(condition, ir.IntType(self.width))
+        return self.builder.icmp_unsigned("!=", lanes, lanes.type(0))
+
+    def library(self, *arguments: ir.Value, function: str) -> ir.Value:
+        kind = arguments[0].type
+        return call(self.builder, f"llvm.{function}.{_suffix(kind)}", kind, *arguments)
+
+    def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+        if processor().fma or self.info.bits == 64:
+            return super().fma(a, b, c)
+        # The product is exact in float64, and unlike the library's fmaf this stays vectorised.
+        a, b, c = (self.builder.fpext(x, self.register(ir.DoubleType())) for x in (a, b, c))
+        return self.builder.fptrunc(self.add(self.multiply(a, b), c), self.real)
+
+    def ldexp(self, x: ir.Value, n: ir.Value) -> ir.Value:
+        if not processor().avx512:
+            return super().ldexp(x, n)
+        name = f"llvm.x86.avx512.mask.scalef.{'pd' if self.info.bits == 64 else 'ps'}.512"
+        every_lane, current_rounding = ir.IntType(self.width)(-1), I32(4)
+        return call(self.builder, name, self.real, x, n, x, every_lane, current_rounding)
+
+    def total(self, x: Value, combine: Combine) -> ir.Value:
+        """All lanes combined into one scalar, in a fixed order."""
+        merged, distance = self.merge_parts(x, combine), self.width
+        while distance := distance // 2:
+            partners = self._shuffle(merged, [lane ^ distance for lane in range(self.width)])
+            merged = self.merge(merged, partners, combine)
+        return self.builder.extract_element(merged, I32(0))
+
+    def _shuffle(self, x: ir.Value, lanes: list[int]) -> ir.Value:
+        return self.builder.shuffle_vector(x, x, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+
+    # float16. Without hardware for it, LLVM calls helpers that Numba does not have.
+
+    def decode_float16(self, bits: ir.Value) -> ir.Value:
+        builder = self.builder
+        if processor().float16:
+            return builder.fpext(builder.bitcast(bits, self.register(ir.HalfType())), self.real)
+        wide = builder.sext(bits, self.integer)
+        moved = self.bitwise("shl", self.bitwise("and_", wide, 0x7FFF), 13)
+        magnitude = self.multiply(builder.bitcast(moved, self.real), self.constant(self.real, 2.0**112))
+        is_special = self.compare(magnitude, self.constant(self.real, 2.0**16), relation=">=")
+        special = builder.bitcast(self.bitwise("or_", moved, 0x7F800000), self.real)
+        return self.copysign(self.select(is_special, special, magnitude), builder.bitcast(wide, self.real))
+
+    def encode_float16(self, x: ir.Value) -> ir.Value:
+        builder = self.builder
+        if processor().float16:
+            return builder.bitcast(builder.fptrunc(x, self.register(ir.HalfType())), self.register(I16))
+        magnitude = self.at_most(self.absolute(x), self.constant(self.real, 2.0**16))
+        # Adding a number whose last place is float16's rounds to it, subnormals included.
+        binade = self.bitwise("and_", builder.bitcast(magnitude, self.integer), 0x7F800000)
+        rounder = self.multiply(builder.bitcast(binade, self.real), self.constant(self.real, 2.0**13))
+        rounder = self.at_least(rounder, self.constant(self.real, 0.5))
+        rounded = self.subtract(self.add(magnitude, rounder), rounder)
+        rebased = builder.bitcast(self.multiply(rounded, self.constant(self.real, 2.0**-112)), self.integer)
+        sign = self.bitwise("and_", self.bitwise("lshr", builder.bitcast(x, self.integer), 16), 0x8000)
+        return builder.trunc(builder.or_(self.bitwise("lshr", rebased, 13), sign), self.register(I16))
+
+    # Memory
+
+    def live(self) -> Value:
+        """Which lanes hold elements."""
+        return Value(self, [self._below(self.count, self.width)])
+
+    def _below(self, count: ir.Value, lanes: int) -> ir.Value:
+        counts = self._shuffle(vector(self.builder, [self.builder.trunc(count, I32)]), [0] * lanes)
+        return self.builder.icmp_signed("<", ir.Constant(counts.type, list(range(lanes))), counts)
+
+    def load(self, operand: Operand, address: ir.Value) -> Value:
+        builder, dtype = self.builder, operand.dtype
+        parts = []
+        for pointer, mask in self._places(operand, address):
+            if mask is None:
+                bits = builder.load(pointer, align=1)
+            else:
+                kind = pointer.type.pointee
+                name = f"llvm.masked.load.{_suffix(kind)}.p0"
+                bits = call(builder, name, kind, pointer, I32(1), mask, kind(None))
+            if dtype == BIT:
+                parts.append(builder.bitcast(bits, self.register(I1)))
+            else:
+                bits = self._shuffle(bits, [0] * self.width) if operand.access is Access.SAME else bits
+                parts.append(self.decode(self._in_byte_order(bits, dtype), dtype))
+        return Value(self, parts)
+
+    def store(self, operand: Operand, address: ir.Value, x: Value) -> None:
+        builder, dtype = self.builder, operand.dtype
+        for (pointer, mask), part in zip(self._places(operand, address), x.parts, strict=True):
+            kind = pointer.type.pointee
+            if dtype == BIT:
+                bits = builder.bitcast(part, kind)
+            else:
+                bits = self._in_byte_order(self.encode(part, dtype), dtype)
+            if mask is not None:
+                call(
+                    builder,
+                    f"llvm.masked.store.{_suffix(kind)}.p0",
+                    ir.VoidType(),
+                    bits,
+                    pointer,
+                    I32(1),
+                    mask,
+                )
+            elif self.stream and operand.access is Access.EACH and dtype != BIT:
+                store = builder.store(bits, pointer, align=self.width * dtype.itemsize)
+                store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+            else:
+                builder.store(bits, pointer, align=1)
+
+    def _places(self, operand: Operand, address: ir.Value) -> list[tuple[ir.Value, ir.Value | None]]:
+        """For each part, a pointer and the lanes that may be touched (None for all)."""
+        builder, count = self.builder, self.count
+        element, lanes = ir.IntType(8 * operand.dtype.itemsize), self.width
+        if operand.dtype == BIT:
+            address, element, lanes = builder.lshr(address, I64(3)), I8, lanes // 8
+            count = count and builder.lshr(builder.add(count, I64(7)), I64(3))
+        elif operand.access is Access.SAME:
+            lanes, count = 1, None
+        kind = ir.VectorType(element, lanes).as_pointer()
+        mask = count and self._below(count, lanes)
+        starts = (builder.add(address, I64(part * lanes * operand.pitch)) for part in range(self.parts))
+        return [(builder.inttoptr(start, kind), mask) for start in starts]
+
+    def _in_byte_order(self, bits: ir.Value, dtype: np.dtype) -> ir.Value:
+        return bits if dtype.isnative else self.library(bits, function="bswap")

@@ -1,0 +1,80 @@
+"""Runs a kernel on one tile of a loop, passing strided operands through a small buffer.
+
+This is compiled once. A formula's kernel sees only contiguous rows, whatever the arrays.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpuact.kernels.cpu_compiler import native
+from gpuact.kernels.cpu_memory import call_kernel, load64, offset, record, stack_space, store64, viewer
+
+MAX_OPERANDS = 8
+BUFFER_BYTES = 32 * 1024
+
+_MAX_AXES = 64
+_EACH = (MAX_OPERANDS,)
+
+JOB = record(
+    kernel=np.int64,
+    board=np.int64,
+    inputs=np.int64,
+    operands=np.int64,
+    axes=np.int64,
+    columns=np.int64,
+    rows=np.int64,
+    planes=np.int64,
+    tile_columns=np.int64,
+    tile_rows=np.int64,
+    itemsize=np.int64,
+    weight=np.int64,  # how much work one element is
+    address_scales=_EACH,
+    kernel_strides=_EACH,  # from row to row, as the kernel sees them
+    copiers=_EACH,  # for an operand that is buffered, the address of a function in cpu_copy
+    buffer_offsets=_EACH,
+    copy_strides=(MAX_OPERANDS, 4),  # as a copier takes them
+    lengths=(_MAX_AXES,),
+    tile_strides=(_MAX_AXES, MAX_OPERANDS),
+)
+"""A planned loop: the same for every call with those shapes and strides."""
+
+CALL = record(job=np.int64, numbers=np.int64, columns=np.int64, tiles=np.int64, addresses=_EACH)
+"""A job on particular arrays."""
+
+job_at, call_at = viewer(JOB), viewer(CALL)
+
+_KERNEL_STRIDES, _COPY_STRIDES = offset(JOB, "kernel_strides"), offset(JOB, "copy_strides")
+_reserve_addresses, _reserve_buffer = stack_space(8 * MAX_OPERANDS), stack_space(BUFFER_BYTES)
+
+
+@native(no_cpython_wrapper=True)
+def run_tile(call_address: int, tile: int) -> None:
+    call = call_at(call_address)
+    job = job_at(call.job)
+    rest, across = divmod(tile, (call.columns + job.tile_columns - 1) // job.tile_columns)
+    rest, down = divmod(rest, job.lengths[1])
+    columns = min(job.tile_columns, call.columns - across * job.tile_columns)
+    rows = min(job.tile_rows, job.rows - down * job.tile_rows)
+
+    corners, addresses, buffer = _reserve_addresses(), _reserve_addresses(), _reserve_buffer()
+    for k in range(job.operands):
+        corner, plane = (
+            call.addresses[k] + across * job.tile_strides[0, k] + down * job.tile_strides[1, k],
+            rest,
+        )
+        for axis in range(2, job.axes):
+            plane, position = divmod(plane, job.lengths[axis])
+            corner += position * job.tile_strides[axis, k]
+        address = (buffer + job.buffer_offsets[k]) * job.address_scales[k] if job.copiers[k] else corner
+        if job.copiers[k] and k < job.inputs:
+            call_kernel(job.copiers[k], corner, address, call.job + _COPY_STRIDES + 32 * k, rows, columns)
+        store64(corners + 8 * k, corner)
+        store64(addresses + 8 * k, address)
+
+    call_kernel(job.kernel, addresses, call.job + _KERNEL_STRIDES, call.numbers, rows, columns)
+
+    for k in range(job.inputs, job.operands):
+        if job.copiers[k]:
+            address, corner = load64(addresses + 8 * k), load64(corners + 8 * k)
+            call_kernel(job.copiers[k], address, corner, call.job + _COPY_STRIDES + 32 * k, rows, columns)

@@ -1,0 +1,108 @@
+"""From a `@cuda.jit` kernel to PTX and on to a cubin, with no GPU or driver.
+
+Everything that is particular to numba-cuda's version is here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.metadata
+import threading
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from numba import typeof
+from numba.core.compiler_lock import global_compiler_lock
+
+from gpuact.kernels import cache
+from gpuact.kernels.cuda_steps import Variant
+
+
+@functools.cache
+def load_numba_cuda() -> Any:
+    """numba.cuda, which refers to two things that NumPy 2.5 has dropped or deprecated."""
+
+    def row_stack(arrays: Any) -> Any:
+        return np.vstack(arrays)
+
+    stand_in = {} if hasattr(np, "row_stack") else {"row_stack": row_stack}
+    with global_compiler_lock, warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        vars(np).update(stand_in)
+        try:
+            from numba import cuda
+            from numba.cuda.descriptor import cuda_target
+
+            cuda_target.target_context.refresh()
+        finally:
+            for name in stand_in:
+                delattr(np, name)
+    return cuda
+
+
+@contextlib.contextmanager
+def _device_of(capability: tuple[int, int]) -> Iterator[None]:
+    """Numba asks the driver for the architecture of device functions, even when it has been told."""
+    from numba.cuda import dispatcher
+
+    ask_driver, compiling = dispatcher.get_current_device, threading.current_thread()
+
+    def answer() -> Any:
+        is_ours = threading.current_thread() is compiling
+        return types.SimpleNamespace(compute_capability=capability) if is_ours else ask_driver()
+
+    with mock.patch.object(dispatcher, "get_current_device", answer):
+        yield
+
+
+@functools.cache
+def _tool_versions() -> tuple[object, ...]:
+    from cuda.bindings import nvjitlink, nvvm
+
+    return importlib.metadata.version("numba-cuda"), tuple(nvvm.version()), tuple(nvjitlink.version())
+
+
+def ptx(
+    kernel: str, variant: Variant, options: tuple[int, ...], arguments: tuple[Any, ...], threads: int
+) -> str:
+    """Compile the kernel of that name in `cuda_kernels`, for arguments like these and up to `threads`."""
+    signature = tuple(map(typeof, arguments))
+
+    def compile_afresh() -> bytes:
+        from gpuact.kernels import cuda_kernels
+
+        function = getattr(cuda_kernels, kernel)(variant, *options).py_func
+        function.__qualname__ = kernel
+        with _device_of(variant.capability):
+            text, _ = cuda_kernels.cuda.compile_ptx(
+                function, signature, cc=variant.capability, launch_bounds=threads
+            )
+        return text.encode()
+
+    name = cache.key(kernel, variant, options, signature, threads, _tool_versions())
+    return cache.fetch(f"{name}.ptx", compile_afresh).decode()
+
+
+def link(ptx: str, capability: tuple[int, int]) -> bytes:
+    """Machine code. A driver would refuse PTX from a compiler newer than itself."""
+
+    def link_afresh() -> bytes:
+        from cuda.bindings import nvjitlink
+
+        source = ptx.encode()
+        linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+        try:
+            nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "gpuact.ptx")
+            nvjitlink.complete(linker)
+            cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+            nvjitlink.get_linked_cubin(linker, cubin)
+        finally:
+            nvjitlink.destroy(linker)
+        return bytes(cubin)
+
+    return cache.fetch(f"{cache.key(ptx, capability, _tool_versions())}.cubin", link_afresh)

@@ -1,0 +1,165 @@
+"""What a `@cuda.jit` kernel calls to touch elements. Each factory returns an instruction for one `Spec`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+
+from gpuact.kernels.cuda_target import GLOBAL, SHARED, Gpu
+from gpuact.kernels.spec import Access, Spec
+from gpuact.kernels.steps import Scalars, along_row, instruction, moved, read, write
+from gpuact.kernels.target import I8, I64, call
+from gpuact.kernels.values import Value
+
+
+class Variant(NamedTuple):
+    """A spec as one kernel runs it. A pack is `lanes` neighbouring elements."""
+
+    spec: Spec
+    capability: tuple[int, int]
+    lanes: int
+    alignment: int
+
+    def target(self, builder: ir.IRBuilder) -> Gpu:
+        return Gpu(builder, self.spec.storage, self.lanes, self.capability, self.alignment)
+
+    @property
+    def no_totals(self) -> tuple[Any, ...]:
+        """A thread keeps a row total as one number, and a column total as one for each lane."""
+        totals = self.spec.totals.values()
+        count = sum(self.lanes if total.access is Access.COLUMN_TOTAL else 1 for total in totals)
+        return (self.spec.compute.type(self.spec.recipe.combine.value),) * count
+
+
+def map_packs(variant: Variant, count: int = 1, spacing: int = 0) -> Any:
+    """(addresses, numbers, index): `count` packs, `spacing` elements apart, all loaded before any store."""
+    spec = variant.spec
+
+    @instruction()
+    def emit(builder: ir.IRBuilder, addresses: Scalars, numbers: Scalars, index: ir.Value) -> None:
+        target = variant.target(builder)
+        places = [
+            along_row(builder, spec, addresses, builder.add(index, I64(k * spacing))) for k in range(count)
+        ]
+        for place, inputs in [(place, read(target, spec, place)) for place in places]:
+            write(target, spec, place, inputs, numbers)
+
+    return emit
+
+
+def fold_pack(variant: Variant) -> Any:
+    """(totals, addresses, numbers): map one pack, and return the totals with its terms."""
+
+    @instruction(returns=0)
+    def emit(builder: ir.IRBuilder, totals: Scalars, addresses: Scalars, numbers: Scalars) -> Scalars:
+        target = variant.target(builder)
+        terms = write(target, variant.spec, addresses, read(target, variant.spec, addresses), numbers)
+        return _accumulate(target, variant.spec, totals, terms)
+
+    return emit
+
+
+def _accumulate(target: Gpu, spec: Spec, totals: Scalars, terms: list[Value]) -> Scalars:
+    combine, scalars = spec.recipe.combine, []
+    for term, total in zip(terms, spec.totals.values(), strict=True):
+        scalars += term.parts if total.access is Access.COLUMN_TOTAL else [target.merge_parts(term, combine)]
+    return [target.merge(total, scalar, combine) for total, scalar in zip(totals, scalars, strict=True)]
+
+
+def store_totals(variant: Variant) -> Any:
+    @instruction()
+    def emit(builder: ir.IRBuilder, addresses: Scalars, totals: Scalars) -> None:
+        target, share = variant.target(builder), len(totals) // len(variant.spec.totals)
+        for k, (position, total) in enumerate(variant.spec.totals.items()):
+            target.store(total, addresses[position], Value(target, totals[k * share : (k + 1) * share]))
+
+    return emit
+
+
+def merge(variant: Variant) -> Any:
+    @instruction(returns=0)
+    def emit(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+        return variant.target(builder).merge(a, b, variant.spec.recipe.combine)
+
+    return emit
+
+
+# A row in shared memory: the first input's elements, then the next input's.
+
+
+def _shared_places(builder: ir.IRBuilder, spec: Spec, slot: ir.Value, columns: ir.Value) -> Scalars:
+    module = builder.module
+    if "gpuact_rows" not in module.globals:
+        rows = ir.GlobalVariable(module, ir.ArrayType(I8, 0), "gpuact_rows", addrspace=SHARED)
+        rows.linkage, rows.align = "external", 16
+    base, itemsize = builder.ptrtoint(module.globals["gpuact_rows"], I64), I64(spec.storage.itemsize)
+    slots = [builder.add(slot, builder.mul(columns, I64(k))) for k in range(len(spec.inputs))]
+    return [builder.add(base, builder.mul(slot, itemsize)) for slot in slots]
+
+
+def stash_pack(variant: Variant) -> Any:
+    """(addresses, column, origin, columns): copy one pack of each input into shared memory."""
+    spec, size = variant.spec, variant.lanes * variant.spec.storage.itemsize
+
+    @instruction()
+    def emit(builder: ir.IRBuilder, addresses: Scalars, column: Any, origin: Any, columns: Any) -> None:
+        target = variant.target(builder)
+        places = _shared_places(builder, spec, builder.add(origin, column), columns)
+        for address, place in zip(along_row(builder, spec, addresses, column), places, strict=False):
+            words = target.load_words(address, size, max(4, spec.storage.itemsize), GLOBAL)
+            target.store_words(place, words, SHARED)
+
+    return emit
+
+
+def use_stashed_pack(variant: Variant) -> Any:
+    """(totals, addresses, known, column, origin, columns): `fold_pack`, from shared memory."""
+    spec = variant.spec
+
+    @instruction(returns=0)
+    def emit(
+        builder: ir.IRBuilder, totals: Any, addresses: Any, known: Any, column: Any, origin: Any, columns: Any
+    ) -> Scalars:
+        target = variant.target(builder)
+        places = _shared_places(builder, spec, builder.add(origin, column), columns)
+        inputs = [
+            target.load(operand, place, SHARED) for operand, place in zip(spec.inputs, places, strict=True)
+        ]
+        terms = write(target, spec, along_row(builder, spec, addresses, column), inputs, known)
+        return _accumulate(target, spec, totals, terms)
+
+    return emit
+
+
+# Index arithmetic. A 64-bit division costs more than most activations, so the host prepares a multiplier.
+
+
+def divisor(length: int) -> tuple[int, int, int]:
+    """`length`, with a multiplier and a shift that divide any index below 2⁶² by it."""
+    shift = (length - 1).bit_length()
+    return length, 2 ** (62 + shift) // length + 1, shift
+
+
+def _divide(builder: ir.IRBuilder, index: ir.Value, divisor: Scalars) -> Scalars:
+    length, multiplier, shift = divisor
+    quotient = builder.lshr(
+        call(builder, "__nv_umul64hi", I64, builder.shl(index, I64(2)), multiplier), shift
+    )
+    return [quotient, builder.sub(index, builder.mul(quotient, length))]
+
+
+divide = instruction(returns=types.UniTuple(types.int64, 2))(_divide)
+"""divmod(index, divisor)"""
+
+
+@instruction(returns=0)
+def locate(
+    builder: ir.IRBuilder, addresses: Scalars, index: ir.Value, divisors: Any, strides: Any
+) -> Scalars:
+    """The addresses of item `index` of a grid. The last axis needs no divisor."""
+    for axis_divisor, axis_strides in zip(divisors, strides[:-1], strict=False):
+        index, position = _divide(builder, index, axis_divisor)
+        addresses = moved(builder, addresses, axis_strides, position)
+    return moved(builder, addresses, strides[-1], index)

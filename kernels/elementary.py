@@ -1,0 +1,146 @@
+"""exp, log and their kin, free of branches and tables so that they vectorise on any processor."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+from gpuact.kernels import coefficients
+from gpuact.kernels.spec import Curve
+from gpuact.kernels.values import Value, at_most, clip, copysign, emit, fma, ratio, where
+
+LOG2_E = math.log2(math.e)
+LN_2 = Fraction("0.69314718055994530941723212145817656807550013436025525")
+PI = Fraction("3.14159265358979323846264338327950288419716939937510582")
+
+EXP_SATURATES = 800.0
+"""Beyond ± this, exp is 0 or inf in either precision."""
+
+
+def polynomial(x: Value, fits: dict[int, tuple[float, ...]]) -> Value:
+    *rest, leading = fits[x.target.info.bits]
+    result = x.target.lift(leading)
+    for coefficient in reversed(rest):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def nearest_integer(a: Value, b: Value | float = 1.0) -> Value:
+    """a·b rounded, for |a·b| < 2²²: adding a large number pushes the fraction out."""
+    large = 1.5 * 2**a.target.info.nmant
+    return fma(a, b, large) - large
+
+
+def remainder(x: Value, n: Value, modulus: Fraction, pieces: int) -> Value:
+    """x − n·modulus, with the modulus in several pieces so that its rounding does not matter."""
+    for _ in range(pieces):
+        piece = float(x.target.info.dtype.type(float(modulus)))
+        x, modulus = fma(n, -piece, x), modulus - Fraction(piece)
+    return x
+
+
+def exp2(a: Value, b: Value | float) -> Value:
+    """2^(a·b) for |a·b| < 2²². The product is never rounded, which would cost |a·b| units."""
+    if a.target.coarse:
+        return emit("approximate", a * b, function="ex2")
+    n = nearest_integer(a, b)
+    r = fma(a, b, -n)
+    return emit("ldexp", fma(r, polynomial(r, coefficients.EXP2), 1), n)
+
+
+def decay(a: Value, rate: float = 1.0) -> Value:
+    """exp(−rate·a) for a ≥ 0: quicker than `exp`, at an error that grows like the condition number."""
+    return exp2(at_most(a, EXP_SATURATES), -rate * LOG2_E)
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """n and q with exp(x) = 2ⁿ·(1 + q)."""
+    n = nearest_integer(x, LOG2_E)
+    r = remainder(x, n, LN_2, pieces=2)
+    return n, fma(r * r, polynomial(r, coefficients.EXPM1), r)
+
+
+def exp(x: Value) -> Value:
+    if x.target.coarse:
+        return exp2(x, LOG2_E)
+    n, q = _exp_parts(clip(x, -EXP_SATURATES, EXP_SATURATES))
+    # 2ⁿ alone overflows a little before exp does.
+    return emit("ldexp", fma(q, 2, 2), n - 1)
+
+
+def expm1(x: Value) -> Value:
+    """exp(x) − 1."""
+    overflows = math.log(x.target.info.max) + 0.1
+    n, q = _exp_parts(clip(x, -40, overflows))
+    half = emit("ldexp", x.target.lift(1), n - 1)
+    return 2 * fma(half, q, half - 0.5)
+
+
+def tanh(x: Value) -> Curve:
+    a = abs(x)
+    n, q = _exp_parts(2 * at_most(a, 20))
+    power = emit("ldexp", x.target.lift(1), n)
+    grown = fma(power, q, power - 1)
+    # 1 − tanh² would cancel in the tails.
+    e = decay(a, 2)
+    return copysign(ratio(grown, grown + 2), x), ratio(4 * e, fma(e, e + 2, 1))
+
+
+def log1p_unit(f: Value) -> Value:
+    """log(1 + f) for f in [0, 1]."""
+    return fma(f, f * polynomial(f, coefficients.LOG_UP_TO_TWO), f)
+
+
+def log(x: Value) -> Value:
+    is_subnormal = x < float(x.target.info.tiny)
+    normal = where(is_subnormal, x * 2.0**64, x)
+    quarter = where(normal > 1, normal * 0.25, normal)  # keeps 2⁻ⁿ a normal number
+    n = emit("exponent", quarter * math.sqrt(2))
+    f = emit("ldexp", quarter, -n) - 1
+    n = n + where(is_subnormal, -64, where(normal > 1, 2, 0))
+    result = remainder(fma(f, f * polynomial(f, coefficients.LOG_NEAR_ONE), f), -n, LN_2, pieces=2)
+    return where(x > 0, where(x < math.inf, result, x), where(x == 0, -math.inf, math.nan))
+
+
+def log1p(x: Value) -> Value:
+    u = 1 + x
+    lost = x - (u - 1)
+    return log(u) + where((u > 0) & (u < math.inf), lost / u, 0)
+
+
+def sqrt(x: Value) -> Value:
+    return emit("library", x, function="sqrt")
+
+
+def sin(x: Value) -> Value:
+    turns = nearest_integer(x, 1 / math.pi)
+    return _sine(x, turns, turns, "sin")
+
+
+def cos(x: Value) -> Value:
+    turns = nearest_integer(fma(x, 1 / math.pi, 0.5))
+    return _sine(x, turns - 0.5, turns, "cos")
+
+
+def _sine(x: Value, half_turns: Value, flips: Value, function: str) -> Value:
+    r = remainder(x, half_turns, PI, pieces=3)
+    sine = fma(r * (r * r), polynomial(r * r, coefficients.SINE), r)
+    usual = where(_is_odd(flips), -sine, sine)
+    return x.target.where_rarely(abs(x) > 2.0**15, lambda: emit("library", x, function=function), usual)
+
+
+def _is_odd(n: Value) -> Value:
+    return n != 2 * nearest_integer(n, 0.5)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    magnitude = exp(exponent * log(abs(base)))
+    is_whole = exponent == nearest_integer(exponent)
+    below_zero = where(is_whole, where(_is_odd(exponent), -magnitude, magnitude), math.nan)
+    return where((exponent == 0) | (base == 1), 1, where(base < 0, below_zero, magnitude))
+
+
+def normal_tail(a: Value) -> tuple[Value, Value]:
+    """exp(−a²/2), and the factor that makes it Φ(−a), for 0 ≤ a ≤ 40."""
+    s = ratio(a, a + coefficients.TAIL_SCALE)
+    return exp2(a * a, -LOG2_E / 2), fma(s, polynomial(s, coefficients.NORMAL_TAIL), 0.5)

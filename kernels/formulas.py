@@ -1,0 +1,409 @@
+"""The activations. Each returns its value and its derivative; σ is the logistic function."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+from gpuact.kernels import elementary
+from gpuact.kernels.elementary import EXP_SATURATES, LOG2_E, decay, exp, exp2, expm1, log1p_unit, normal_tail
+from gpuact.kernels.formula import Limit, Number, Rule, formula
+from gpuact.kernels.spec import Curve
+from gpuact.kernels.values import (
+    Value,
+    as_stored,
+    at_least,
+    at_most,
+    clip,
+    copysign,
+    finite,
+    fma,
+    ratio,
+    where,
+)
+
+# Rectifiers
+
+
+@formula(piecewise=True, masked=True)
+def relu(
+    x: Value, *, max_value: Limit | None = None, threshold: Number = 0.0, negative_slope: Number = 0.0
+) -> Curve:
+    """min(u, max_value), where u is x from the threshold up and negative_slope·(x − threshold) below.
+
+    The gradient at the threshold is 1, unless threshold and slope are both 0. It is 0 where u ≥ max_value.
+
+    >>> ga.relu([-2.0, 0.5, 9.0], max_value=6.0)
+    array([0. , 0.5, 6. ])
+    """
+    is_flat = negative_slope == 0
+    # Holding x at the threshold keeps 0·inf from becoming NaN.
+    held = at_least(x, where(is_flat, threshold, -math.inf))
+    u = where(x < threshold, negative_slope * (held - threshold), x)
+    passes = (x > threshold) | ((x == threshold) & ~(is_flat & (threshold == 0)))
+    slope = where(passes, 1, negative_slope)
+    if max_value is None:
+        return u, slope
+    return at_most(u, max_value), where(u >= max_value, 0, slope)
+
+
+@relu.given_output(
+    Rule(
+        "threshold = 0 and negative_slope ≥ 0",
+        lambda threshold, negative_slope, **_: threshold == 0 and negative_slope >= 0,
+    )
+)
+def _(y: Value, *, max_value: Limit | None, threshold: Number, negative_slope: Number) -> Value:
+    cap = None if max_value is None else as_stored(max_value)
+    slope = relu(y, negative_slope=negative_slope)[1]
+    return slope if cap is None else where(y >= cap, 0, slope)
+
+
+@formula(piecewise=True, masked=True)
+def leaky_relu(x: Value, *, negative_slope: Number = 0.01) -> Curve:
+    """x from 0 up and negative_slope·x below. The gradient at 0 is 1, unless the slope is 0.
+
+    >>> ga.leaky_relu([-2.0, 3.0])
+    array([-0.02,  3.  ])
+    """
+    return relu(x, negative_slope=negative_slope)
+
+
+@leaky_relu.given_output(Rule("negative_slope ≥ 0", lambda negative_slope: negative_slope >= 0))
+def _(y: Value, *, negative_slope: Number) -> Value:
+    return relu(y, negative_slope=negative_slope)[1]
+
+
+@formula(piecewise=True, masked=True)
+def relu6(x: Value) -> Curve:
+    """clip(x, 0, 6). The gradient is 0 at 0 and at 6.
+
+    >>> ga.relu6([-2.0, 3.0, 9.0])
+    array([0., 3., 6.])
+    """
+    return hardtanh(x, min_value=0.0, max_value=6.0)
+
+
+@relu6.given_output()
+def _(y: Value) -> Value:
+    return relu6(y)[1]
+
+
+@formula(piecewise=True, masked=True)
+def thresholded_relu(x: Value, *, cutoff: Limit = 0.0) -> Curve:
+    """x above the cutoff, else 0. The gradient at the cutoff is 0.
+
+    >>> ga.thresholded_relu([0.5, 1.0, 1.5], cutoff=1.0)
+    array([0. , 0. , 1.5])
+    """
+    return where(x <= cutoff, 0, x), where(x <= cutoff, 0, 1)
+
+
+@thresholded_relu.given_output(Rule("cutoff ≥ 0", lambda cutoff: cutoff >= 0))
+def _(y: Value, *, cutoff: Limit) -> Value:
+    return where(y > 0, 1, 0)
+
+
+@formula(piecewise=True)
+def squared_relu(x: Value) -> Curve:
+    """max(x, 0)².
+
+    >>> ga.squared_relu([-2.0, 3.0])
+    array([0., 9.])
+    """
+    positive = at_least(x, 0)
+    return positive * positive, 2 * positive
+
+
+# x times a gate that opens from 0 to 1
+
+
+def _logistic(e: Value) -> tuple[Value, Value]:
+    """σ(t) and 1 − σ(t), from e = exp(−t). Subtracting would lose the second for large t."""
+    opened = ratio(1, 1 + e)
+    return opened, at_most(e, 2.0 ** (e.target.info.maxexp - 1)) * opened
+
+
+def _logistic_gate(x: Value, e: Value, stretch: Value) -> Curve:
+    """x·σ(t), from e = exp(−t) and a finite stretch = x·t′."""
+    opened, closed = _logistic(e)
+    return where(e == math.inf, 0, ratio(x, 1 + e)), opened * fma(stretch, closed, 1)
+
+
+@formula()
+def gelu(x: Value, *, approximate: Literal["none", "tanh", "sigmoid"] = "none") -> Curve:
+    """x·Φ(x), where Φ is the normal CDF (Hendrycks and Gimpel, 2016).
+
+    "tanh" is ½x(1 + tanh(√(2/π)(x + 0.044715x³))) and "sigmoid" is x·σ(1.702x).
+
+    >>> ga.gelu([-7.0, 1.0])
+    array([-8.95868781e-12,  8.41344746e-01])
+    """
+    if approximate == "sigmoid":
+        held = clip(x, -EXP_SATURATES, EXP_SATURATES)
+        return _logistic_gate(x, exp2(held, -1.702 * LOG2_E), 1.702 * held)
+    if approximate == "tanh":
+        # ½(1 + tanh u) cancels in the tail; σ(2u) is the same and does not.
+        linear = 2 * math.sqrt(2 / math.pi)
+        cubic = 0.044715 * linear
+        held = clip(x, -30, 30)
+        square = held * held
+        e = exp2(held, fma(square, -cubic * LOG2_E, -linear * LOG2_E))
+        return _logistic_gate(x, e, held * fma(square, 3 * cubic, linear))
+    # 1 + erf cancels in the tail too, so both sides start from the small Φ(−|x|).
+    a = at_most(abs(x), 40)
+    bell, factor = normal_tail(a)
+    left_slope = bell * fma(a, -1 / math.sqrt(2 * math.pi), factor)
+    return fma(-a * factor, bell, at_least(x, 0)), where(x < 0, left_slope, 1 - left_slope)
+
+
+@formula()
+def silu(x: Value, *, beta: Number = 1.0) -> Curve:
+    """x·σ(beta·x), also called swish.
+
+    >>> ga.silu([-1.0, 1.0])
+    array([-0.26894142,  0.73105858])
+    """
+    t = clip(beta * finite(x), -EXP_SATURATES, EXP_SATURATES)
+    return _logistic_gate(x, exp2(t, -LOG2_E), t)
+
+
+@formula()
+def mish(x: Value) -> Curve:
+    """x·tanh(log(1 + exp(x))) (Misra, 2019).
+
+    >>> ga.mish([-1.0, 1.0])
+    array([-0.30340146,  0.86509839])
+    """
+    floored = at_least(x, -EXP_SATURATES)
+    held = at_most(floored, 30)
+    e = exp2(held, LOG2_E)
+    # tanh(log u) = (u² − 1) / (u² + 1)
+    excess = fma(e, e, 2 * e)
+    gate, shrink = ratio(excess, excess + 2), ratio(2, excess + 2)
+    return floored * gate, fma(held * shrink, fma(e, e, e) * shrink, gate)
+
+
+@formula(piecewise=True)
+def hardswish(x: Value) -> Curve:
+    """x·clip(x + 3, 0, 6) / 6. The gradient is 0 at −3 and 1 at 3.
+
+    >>> ga.hardswish([-4.0, 1.5, 4.0])
+    array([0.   , 1.125, 4.   ])
+    """
+    below, above = x <= -3, x >= 3
+    value = where(below, 0, where(above, x, x * (x + 3) * (1 / 6)))
+    return value, where(below, 0, where(above, 1, (x + 1.5) * (1 / 3)))
+
+
+# S-shaped
+
+
+@formula()
+def sigmoid(x: Value) -> Curve:
+    """1 / (1 + exp(−x)).
+
+    >>> ga.sigmoid([0.0, 2.0])
+    array([0.5       , 0.88079708])
+    """
+    opened, closed = _logistic(exp2(clip(x, -EXP_SATURATES, EXP_SATURATES), -LOG2_E))
+    return opened, opened * closed
+
+
+@sigmoid.given_output()
+def _(y: Value) -> Value:
+    return y * (1 - y)
+
+
+@formula()
+def tanh(x: Value) -> Curve:
+    """The hyperbolic tangent.
+
+    >>> ga.tanh([0.0, 1.0])
+    array([0.        , 0.76159416])
+    """
+    return elementary.tanh(x)
+
+
+@tanh.given_output()
+def _(y: Value) -> Value:
+    return fma(-y, y, 1)
+
+
+@formula(piecewise=True)
+def rectified_tanh(x: Value) -> Curve:
+    """max(tanh x, 0). The gradient at 0 is 0.
+
+    >>> ga.rectified_tanh([-1.0, 1.0])
+    array([0.        , 0.76159416])
+    """
+    value, slope = elementary.tanh(at_least(x, 0))
+    return value, where(x <= 0, 0, slope)
+
+
+@formula()
+def rational_tanh(x: Value) -> Curve:
+    """1.7159·sgn(u)·(1 − 1/(1 + |u| + u² + 1.41645u⁴)), where u = 2x/3.
+
+    >>> ga.rational_tanh([-1.5, 0.0])
+    array([-1.32737532,  0.        ])
+    """
+    # 1 − 1/(1 + p) cancels near 0; p/(1 + p) does not. Here p is scaled to start as |x|.
+    height, square, fourth = 1.7159, 2 / 3, 1.41645 * (2 / 3) ** 3
+    a = abs(x)
+    p = fma(a * a, fma(a * a, fourth, square), a)
+    rise = fma(a, fma(a * a, 4 * fourth, 2 * square), 1)
+    denominator = fma(p, 1 / height, 1.5 / height)
+    shrink, is_far = ratio(1, denominator), p > float(x.target.info.max) / 4
+    value = copysign(where(is_far, height, ratio(p, denominator)), x)
+    return value, where(is_far, 0, rise * shrink * (shrink * (1.5 / height)))
+
+
+@formula()
+def softsign(x: Value) -> Curve:
+    """x / (1 + |x|).
+
+    >>> ga.softsign([-1.0, 3.0])
+    array([-0.5 ,  0.75])
+    """
+    held, shrink = clip(x, -(2.0**60), 2.0**60), ratio(1, 1 + abs(x))
+    return ratio(held, 1 + abs(held)), shrink * shrink
+
+
+@formula(
+    piecewise=True,
+    requires=Rule("slope > 0", lambda slope, offset: slope > 0),
+    constants=lambda slope, offset: {"_low": -offset / slope, "_high": (1 - offset) / slope},
+)
+def hardsigmoid(x: Value, *, slope: Number = 1 / 6, offset: Number = 0.5, _low: Limit, _high: Limit) -> Curve:
+    """clip(slope·x + offset, 0, 1). The gradient is 0 at both kinks.
+
+    >>> ga.hardsigmoid([-4.0, 1.5, 4.0])
+    array([0.  , 0.75, 1.  ])
+    """
+    return clip(slope * x + offset, 0, 1), where((x > _low) & (x < _high), slope, 0)
+
+
+@formula(
+    piecewise=True,
+    requires=Rule("min_value ≤ max_value", lambda min_value, max_value: min_value <= max_value),
+)
+def hardtanh(x: Value, *, min_value: Limit = -1.0, max_value: Limit = 1.0) -> Curve:
+    """clip(x, min_value, max_value). The gradient is 0 at both kinks.
+
+    >>> ga.hardtanh([-2.0, 0.5, 2.0])
+    array([-1. ,  0.5,  1. ])
+    """
+    return clip(x, min_value, max_value), where((x > min_value) & (x < max_value), 1, 0)
+
+
+# Linear on one side, exponential on the other
+
+
+@formula(requires=Rule("beta ≠ 0", lambda beta: beta != 0))
+def softplus(x: Value, *, beta: Number = 1.0) -> Curve:
+    """log(1 + exp(beta·x)) / beta, with no cut-over to x.
+
+    >>> ga.softplus([0.0, 50.0])
+    array([ 0.69314718, 50.        ])
+    """
+    t = beta * x
+    e = decay(abs(t))
+    return fma(log1p_unit(e), 1 / beta, where(t > 0, x, 0)), ratio(where(t > 0, 1, e), 1 + e)
+
+
+@formula()
+def log_sigmoid(x: Value) -> Curve:
+    """log σ(x).
+
+    >>> ga.log_sigmoid([-50.0, 0.0])
+    array([-50.        ,  -0.69314718])
+    """
+    return softplus(x, beta=-1.0)
+
+
+@formula()
+def elu(x: Value, *, alpha: Number = 1.0) -> Curve:
+    """x above 0, else alpha·(exp(x) − 1). The gradient at 0 is alpha.
+
+    >>> ga.elu([-1.0, 2.0])
+    array([-0.63212056,  2.        ])
+    """
+    return where(x > 0, x, alpha * expm1(x)), where(x > 0, 1, alpha * decay(abs(x)))
+
+
+@elu.given_output(Rule("alpha > 0", lambda alpha: alpha > 0))
+def _(y: Value, *, alpha: Number) -> Value:
+    return where(y > 0, 1, at_least(y + alpha, 0))
+
+
+@formula()
+def selu(x: Value, *, alpha: Number = 1.6732632423543772, scale: Number = 1.0507009873554805) -> Curve:
+    """scale·elu(x, alpha) (Klambauer et al., 2017). The gradient at 0 is scale·alpha.
+
+    >>> ga.selu([-1.0, 2.0])
+    array([-1.11133074,  2.10140197])
+    """
+    value, slope = elu(x, alpha=scale * alpha)
+    return where(x > 0, scale * x, value), where(x > 0, scale, slope)
+
+
+@selu.given_output(Rule("alpha > 0 and scale > 0", lambda alpha, scale: alpha > 0 and scale > 0))
+def _(y: Value, *, alpha: Number, scale: Number) -> Value:
+    return where(y > 0, scale, elu.from_output(y, alpha=scale * alpha))
+
+
+@formula(requires=Rule("alpha ≠ 0", lambda alpha: alpha != 0))
+def celu(x: Value, *, alpha: Number = 1.0) -> Curve:
+    """x above 0, else alpha·(exp(x / alpha) − 1).
+
+    >>> ga.celu([-1.0, 2.0], alpha=2.0)
+    array([-0.78693868,  2.        ])
+    """
+    t = x / alpha
+    return where(x > 0, x, alpha * expm1(t)), where(x > 0, 1, exp(t))
+
+
+# Shrinkage and plain powers
+
+_NOT_NEGATIVE = Rule("lambd ≥ 0", lambda lambd: lambd >= 0)
+
+
+@formula(piecewise=True, requires=_NOT_NEGATIVE)
+def hardshrink(x: Value, *, lambd: Number = 0.5) -> Curve:
+    """x where |x| > lambd, else 0. The gradient is 0 at ±lambd.
+
+    >>> ga.hardshrink([-1.0, 0.5, 1.0])
+    array([-1.,  0.,  1.])
+    """
+    return where(abs(x) <= lambd, 0, x), where(abs(x) <= lambd, 0, 1)
+
+
+@formula(piecewise=True, requires=_NOT_NEGATIVE)
+def softshrink(x: Value, *, lambd: Number = 0.5) -> Curve:
+    """x moved towards 0 by lambd, stopping at 0. The gradient is 0 at ±lambd.
+
+    >>> ga.softshrink([-1.0, 0.5, 1.0])
+    array([-0.5,  0. ,  0.5])
+    """
+    return x - clip(x, -lambd, lambd), hardshrink(x, lambd=lambd)[1]
+
+
+@formula()
+def cube(x: Value) -> Curve:
+    """x³.
+
+    >>> ga.cube([-2.0, 3.0])
+    array([-8., 27.])
+    """
+    return x * x * x, 3 * x * x
+
+
+@formula(piecewise=True)
+def identity(x: Value) -> Curve:
+    """x.
+
+    >>> ga.identity([-2.0, 3.0])
+    array([-2.,  3.])
+    """
+    return x, x.target.lift(1)
