@@ -90,8 +90,29 @@ def is_available():
     return True
 
 
+class Stream:
+    """All work is done at once, so there is never anything to wait for."""
+
+    def __init__(self, ptr=0):
+        self.ptr = ptr
+
+    @classmethod
+    def from_external(cls, obj):
+        _, ptr = obj.__cuda_stream__()
+        return cls(ptr)
+
+    def record(self, event=None):
+        return SimpleNamespace(done=True)
+
+    def wait_event(self, event):
+        assert event.done
+
+    def synchronize(self):
+        pass
+
+
 def get_current_stream(device_id=-1):
-    return SimpleNamespace(ptr=0, synchronize=lambda: None)
+    return Stream()
 
 
 class Module:
