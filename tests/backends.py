@@ -69,3 +69,7 @@ def load_cupy():
         return importlib.import_module("cupy")
     require(shutil.which("cc"), "a C compiler for the PTX emulator")
     return importlib.import_module("tests.emulator").install()
+
+
+def load_backend(name):
+    return CPU if name == "cpu" else Backend("cuda", load_cupy())

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.accuracy", "tests.arrays", "tests.backends", "tests.processes")
 
-from tests.backends import CPU, Backend, load_cupy  # noqa: E402
+from tests.backends import load_backend  # noqa: E402
 
 os.environ.setdefault("GPUACT_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "kernels"))
 os.environ.setdefault("MPLBACKEND", "agg")
@@ -20,9 +20,9 @@ settings.load_profile("repeatable")
 
 @pytest.fixture
 def cuda():
-    return Backend("cuda", load_cupy())
+    return load_backend("cuda")
 
 
 @pytest.fixture(params=["cpu", "cuda"])
 def backend(request):
-    return CPU if request.param == "cpu" else request.getfixturevalue("cuda")
+    return load_backend(request.param)

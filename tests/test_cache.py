@@ -1,0 +1,85 @@
+"""The kernel cache on disk never changes a result and never stops a call."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.processes import ROOT, run_script
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def run(backend, cache):
+    """Evaluates expressions such as `ga.relu`, at −2 and inf, in a new process that uses `cache`."""
+
+    def run(*ops, cache=cache, **options):
+        script = f"""
+        from tests.backends import load_backend
+        backend, x = load_backend({backend.name!r}), np.float32([-2, np.inf])
+        for op in [{", ".join(ops)}]:
+            print(*backend.call(op, x))
+        """
+        return run_script(script, GPUACT_CACHE_DIR=cache, **options).splitlines()
+
+    return run
+
+
+def snapshot(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+
+
+def test_another_process_with_another_slope_compiles_nothing(run, cache):
+    assert run("ga.leaky_relu.bind(negative_slope=0.5)") == ["-1.0 inf"]
+    files = snapshot(cache)
+    assert files
+    assert run("ga.leaky_relu.bind(negative_slope=0.25)") == ["-0.5 inf"]
+    assert snapshot(cache) == files
+
+
+def test_concurrent_processes_each_get_the_kernel_they_asked_for(run):
+    ops, want = ["ga.relu6", "ga.cube", "ga.hardtanh"], ["0.0 6.0", "-8.0 inf", "-1.0 1.0"]
+    with ThreadPoolExecutor(2) as pool:
+        forwards, backwards = pool.submit(run, *ops), pool.submit(run, *ops[::-1])
+    assert forwards.result() == backwards.result()[::-1] == run(*ops) == want
+
+
+def test_damaged_files_are_compiled_again(run, cache):
+    def truncate(content):
+        return content[: len(content) // 2]
+
+    def invert_the_middle(content):
+        start, end = len(content) // 4, len(content) * 3 // 4
+        return content[:start] + bytes(255 - byte for byte in content[start:end]) + content[end:]
+
+    assert run("ga.cube") == ["-8.0 inf"]
+    for damage in (truncate, invert_the_middle):
+        assert snapshot(cache)
+        for path in snapshot(cache):
+            path.write_bytes(damage(path.read_bytes()))
+        assert run("ga.cube") == ["-8.0 inf"]
+
+
+def test_a_folder_that_cannot_be_written(run, tmp_path):
+    # Permissions do not stop root, but nobody can make a folder inside a file.
+    (tmp_path / "file").touch()
+    assert run("ga.cube", cache=tmp_path / "file" / "cache") == ["-8.0 inf"]
+
+
+def test_edited_sources_take_effect(run, tmp_path):
+    package = shutil.copytree(
+        ROOT / "gpuact", tmp_path / "gpuact", ignore=shutil.ignore_patterns("__pycache__")
+    )
+
+    def limit():
+        (line,) = run("ga.rational_tanh", cwd=tmp_path, PYTHONDONTWRITEBYTECODE=1)
+        return float(line.split()[-1])
+
+    assert limit() == pytest.approx(1.7159)
+    for source in package.rglob("*.py"):
+        source.write_bytes(source.read_bytes().replace(b"1.7159", b"2.7159"))
+    assert limit() == pytest.approx(2.7159)

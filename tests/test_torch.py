@@ -1,0 +1,281 @@
+"""PyTorch tensors: values and gradients against PyTorch's own, and the rules of autograd."""
+
+import numpy as np
+import pytest
+
+import gpuact as ga
+from tests import fused_table
+from tests.arrays import assert_close, assert_identical, bfloat16, cast, each_dtype, normal, wide
+from tests.backends import load_backend, needs_gpu
+from tests.op_table import ROWS
+
+torch = pytest.importorskip("torch", reason="needs PyTorch")
+F = torch.nn.functional
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    return request.param
+
+
+@pytest.fixture
+def tensor(device):
+    def tensor(shape, dtype=torch.float64, seed=0):
+        return torch.tensor(normal(shape, np.float64, seed), dtype=dtype, device=device, requires_grad=True)
+
+    return tensor
+
+
+def to_numpy(tensor):
+    host = tensor.detach().cpu()
+    return cast(host.float().numpy(), bfloat16) if host.dtype == torch.bfloat16 else host.numpy()
+
+
+def value_and_gradients(function, *inputs, **params):
+    y = function(*inputs, **params)
+    dy = torch.as_tensor(normal(y.shape, np.float64, seed=9)).to(y)
+    return y, *torch.autograd.grad(y, inputs, dy)
+
+
+def assert_matches(ours, theirs, *inputs, **params):
+    torch.testing.assert_close(
+        value_and_gradients(ours, *inputs), value_and_gradients(theirs, *inputs, **params)
+    )
+
+
+def torch_activation(op):
+    function = getattr(F, op.name.replace("log_", "log"))
+    return function if op == ga.get(op.name) else lambda x: function(x, **op.params)
+
+
+def along(vector, x, axis):
+    if vector.ndim != 1:
+        return vector
+    return vector.reshape([len(vector) if other == axis % x.ndim else 1 for other in range(x.ndim)])
+
+
+FUSED = {
+    "bias_act": lambda x, bias, activation, axis: torch_activation(activation)(x + along(bias, x, axis)),
+    "prelu": lambda x, weight, axis=-1: torch.where(x > 0, x, along(weight, x, axis) * x),
+    "gated": lambda gate, up, activation: torch_activation(activation)(gate) * up,
+    "glu": lambda x, axis=-1: F.glu(x, axis),
+    "dense": lambda x, w, b, activation: torch_activation(activation)(x @ w + b),
+}
+
+
+# leaky_relu's gradient at 0 follows ND4J.
+@pytest.mark.parametrize(
+    "row",
+    [r for r in ROWS if not r.bound and r.name != "leaky_relu" and hasattr(F, r.name.replace("log_", "log"))],
+    ids=str,
+)
+def test_activations_match_pytorch_even_at_kinks(device, row):
+    x = torch.tensor([*wide(normal(100)), *row.kinks], device=device, requires_grad=True)
+    assert_matches(row.op, torch_activation(row.op), x)
+
+
+@pytest.mark.parametrize("case", fused_table.CASES, ids=str)
+def test_fused_ops_match_autograd(device, case):
+    inputs = [torch.tensor(array, device=device, requires_grad=True) for array in case.inputs(np.float64)]
+    assert_matches(case.op, FUSED[case.reference.__name__], *inputs, **case.params)
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_softmax_matches_autograd(tensor, name, axis):
+    assert_matches(ga.get(name).bind(axis=axis), getattr(F, name), tensor((3, 5, 33)), dim=axis)
+
+
+@ga.activation
+def telu(x):
+    return x * np.tanh(np.exp(x))
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        (ga.relu6, [7]),
+        (telu, [7]),
+        (ga.log_softmax, [(2, 3)]),
+        (ga.swiglu, [5, 5]),
+        (ga.prelu, [(2, 3), 3]),
+        (ga.relu_layer, [(2, 3), (3, 4)]),
+    ],
+    ids=str,
+)
+def test_gradcheck(tensor, op, shapes):
+    assert torch.autograd.gradcheck(op, [tensor(shape, seed=seed) for seed, shape in enumerate(shapes)])
+
+
+@each_dtype
+def test_gives_the_bits_that_arrays_give(device, tensor, dtype):
+    x = tensor((5, 33), getattr(torch, dtype.__name__))
+    y = ga.gelu(x)
+    y.sum().backward()  # its dy is broadcast
+    assert (y.dtype, y.device) == (x.dtype, x.device)
+    backend, array = load_backend(device), to_numpy(x)
+    assert_identical(to_numpy(y), backend.call(ga.gelu, array))
+    assert_identical(to_numpy(x.grad), backend.call(ga.gelu.backward, array, np.ones_like(array)))
+
+
+def test_float32_bias_beside_bfloat16_x(tensor):
+    x, bias = tensor((5, 33), torch.bfloat16), tensor(33, torch.float32, seed=1)
+    ga.bias_act(x, bias, activation=ga.gelu).sum().backward()
+    _, pullback = fused_table.bias_act(wide(to_numpy(x)), wide(to_numpy(bias)), activation=ga.gelu)
+    dx, dbias = pullback(1)
+    assert_close(to_numpy(x.grad), dx, bfloat16)
+    assert_close(to_numpy(bias.grad), dbias, np.float32)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        pytest.param(lambda x: x.T, id="transposed"),
+        pytest.param(lambda x: x[1:, ::2], id="stepped"),
+        pytest.param(lambda x: x[:1].expand(4, -1), id="expanded"),
+        pytest.param(lambda x: x[1, 1], id="0-d"),
+        pytest.param(lambda x: x[:0], id="empty"),
+        pytest.param(lambda x: torch.complex(x, x).conj().imag, id="lazily negated"),
+    ],
+)
+def test_views(tensor, view):
+    assert_matches(lambda x: ga.gelu(view(x)), lambda x: F.gelu(view(x)), tensor((6, 10)))
+
+
+def test_swiglu_drops_into_a_model(tensor):
+    def block(swiglu):
+        return lambda x, w, down: swiglu(*(x @ w).chunk(2, dim=-1)) @ down
+
+    inputs = tensor((4, 3)), torch.nn.Parameter(tensor((3, 10), seed=1)), tensor((5, 3), seed=2)
+    assert_matches(block(ga.swiglu), block(lambda gate, up: F.silu(gate) * up), *inputs)
+
+
+def test_only_some_inputs_need_a_gradient(tensor):
+    gate = tensor(9).detach()
+    assert_matches(lambda up: ga.swiglu(gate, up), lambda up: F.silu(gate) * up, tensor(9, seed=1))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_no_graph_is_built_where_none_is_wanted(tensor, mode):
+    x = tensor(9)
+    with mode():
+        y = ga.relu.inplace(ga.gelu(x))
+    assert not y.requires_grad
+    torch.testing.assert_close(y, F.gelu(x).relu())
+
+
+def test_explicit_backward_and_out(tensor):
+    x, dy = tensor(9).detach(), tensor(9, seed=1).detach()
+    want = torch.where(x > 0, dy, 0)
+    y, pullback = ga.relu.vjp(x)
+    for dx in (ga.relu.backward(x, dy), ga.relu.backward_from_output(y, dy), pullback(dy)):
+        torch.testing.assert_close(dx, want)
+    address = dy.data_ptr()
+    assert ga.relu.backward(x, dy, out=dy) is dy
+    assert dy.data_ptr() == address
+    torch.testing.assert_close(dy, want)
+
+
+@pytest.mark.parametrize("name", ["relu", "gelu", "softmax"])
+@pytest.mark.parametrize("part", [slice(None), slice(2, 7)], ids=["whole", "view"])
+def test_in_place_joins_autograd(tensor, name, part):
+    def in_place(x):
+        h = 2 * x
+        ga.get(name).inplace(h if part == slice(None) else h[part])
+        return h
+
+    def out_of_place(x):
+        h = 2 * x
+        h[part] = ga.get(name)(2 * x[part])
+        return h
+
+    assert_matches(in_place, out_of_place, tensor(9))
+
+
+def test_in_place_on_a_leaf_is_refused_before_it_is_written(tensor):
+    x = tensor(9)
+    for leaf_or_view in (x, x[2:]):
+        with pytest.raises(RuntimeError, match="leaf"):
+            ga.relu.inplace(leaf_or_view)
+    torch.testing.assert_close(x, tensor(9))
+
+
+@pytest.mark.parametrize(
+    "overwrite",
+    [
+        pytest.param(lambda y: ga.relu6.inplace(y), id="inplace"),
+        pytest.param(lambda y: ga.relu6.inplace(y.detach()), id="detached"),
+        pytest.param(lambda y: ga.relu6(y.detach(), out=y.detach()), id="out"),
+        pytest.param(lambda y: ga.relu6.backward_inplace(y.detach(), y.detach()), id="backward_inplace"),
+    ],
+)
+def test_autograd_notices_that_we_overwrote_its_saved_tensor(tensor, overwrite):
+    y = tensor(9).exp()
+    loss = y.sum()
+    overwrite(y)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(("op", "saved"), [(ga.gelu, "x"), (ga.softmax, "y")], ids=str)
+def test_autograd_notices_that_our_saved_tensor_was_overwritten(tensor, op, saved):
+    x = 2 * tensor(9)
+    y = op(x)
+    {"x": x, "y": y}[saved].mul_(3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_retained_graph_runs_twice(tensor):
+    x = tensor(9)
+    loss = ga.relu(ga.gelu(x)).sum()
+    first, second = (torch.autograd.grad(loss, x, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second)
+
+
+def test_a_second_derivative_raises_rather_than_being_zero(tensor):
+    x = tensor(9)
+
+    def penalise_the_gradient():
+        (dx,) = torch.autograd.grad(ga.gelu(x).sum(), x, create_graph=True)
+        (dx.square().sum() + x.sum()).backward()
+
+    with pytest.raises(RuntimeError, match=r"twice|second"):
+        penalise_the_gradient()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_raises_rather_than_dropping_the_tangent(tensor):
+    with torch.autograd.forward_ad.dual_level():
+        x = torch.autograd.forward_ad.make_dual(tensor(9).detach(), tensor(9).detach())
+        with pytest.raises((RuntimeError, TypeError), match=r"forward|jvp"):
+            ga.gelu(x)
+
+
+def test_out_does_not_silently_cut_the_graph(tensor):
+    with pytest.raises((RuntimeError, TypeError, ValueError), match="out"):
+        ga.gelu(tensor(9), out=tensor(9).detach())
+
+
+def test_bad_tensors_are_refused(tensor):
+    x = tensor(9).detach()
+    with pytest.raises(TypeError, match="int64"):
+        ga.gelu(x.long())
+    with pytest.raises(TypeError, match="float32"):
+        ga.swiglu(x, x.float())
+    with pytest.raises(ValueError, match="out"):
+        ga.gelu(x, out=x[:1].expand(9))
+
+
+@needs_gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_runs_on_the_current_stream(device):
+    """On any other stream, the op would read x before the slow work that fills it has finished."""
+    x = torch.zeros(1 << 20, device=device)
+    ga.relu(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        assert (ga.relu(x.fill_(2)) == 2).all()
