@@ -1,12 +1,14 @@
 """Neural-network activations for NumPy and CuPy arrays: forward, backward, in place and fused."""
 
 from gpuact.builtin import activations, log_softmax, softmax
+from gpuact.checking import check
 from gpuact.custom import activation
 from gpuact.elementwise import Activation
 from gpuact.kernels.cpu_threads import get_num_threads, set_num_threads
 from gpuact.layers import bias_act, dense, gated, geglu, glu, prelu, reglu, relu_layer, swiglu
 from gpuact.names import get
 from gpuact.op import Op
+from gpuact.plotting import plot
 from gpuact.pullback import Pullback
 
 celu = activations["celu"]
@@ -43,6 +45,7 @@ __all__ = [
     "activations",
     "bias_act",
     "celu",
+    "check",
     "cube",
     "dense",
     "elu",
@@ -61,6 +64,7 @@ __all__ = [
     "log_sigmoid",
     "log_softmax",
     "mish",
+    "plot",
     "prelu",
     "rational_tanh",
     "rectified_tanh",

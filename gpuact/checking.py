@@ -1,0 +1,195 @@
+"""Measures an activation's error, and finds the inputs where it breaks."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy import ndarray
+
+from gpuact.custom import CustomActivation
+from gpuact.elementwise import Activation
+from gpuact.names import get
+
+BUILT_IN_BOUNDS = {"forward": 4, "backward": 8}
+FORMULA_BOUNDS = {"forward": 32, "backward": 64}
+"""In units. A user's formula rounds at every step, where a built-in one is arranged not to."""
+
+_EPSILON, _NEGLIGIBLE = 2.0**-24, 2.0**-100
+_NUDGES = (-4, 4, 2.0**-16)
+"""In roundings of x. The wide ones reach a jump that rounding moved; the fine one resolves a fast wave."""
+
+_HEADINGS = ("dtype", "pass", "worst error", "allowed", "at x", "NaN at", "inf at", "verdict")
+_RANGES_SHOWN = 2
+
+Ranges = tuple[tuple[float, float], ...]
+
+
+class Measurement(NamedTuple):
+    """One direction in one dtype."""
+
+    dtype: str
+    direction: str
+    error: float
+    """The worst: in units for float32, else in 16-bit ULPs beyond the float32 bound."""
+    bound: int
+    worst_input: float
+    nan_inputs: Ranges
+    inf_inputs: Ranges
+    """Only where the true value fits."""
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.bound and not self.nan_inputs and not self.inf_inputs
+
+    def cells(self) -> tuple[str, ...]:
+        return (
+            self.dtype,
+            self.direction,
+            f"{self.error:.3g} {'units' if self.dtype == 'float32' else 'ULP'}",
+            str(self.bound),
+            f"{self.worst_input:.6g}" if self.error else "-",
+            _describe(self.nan_inputs),
+            _describe(self.inf_inputs),
+            "ok" if self.ok else "FAILED",
+        )
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `check` found. It shows as a table in a terminal and in a notebook."""
+
+    op: Activation
+    measurements: tuple[Measurement, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether every error is within its bound, with no NaN and no needless inf."""
+        return all(measurement.ok for measurement in self.measurements)
+
+    def _title(self) -> str:
+        return f"{self.op}: {'ok' if self.ok else 'FAILED'}"
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        return [_HEADINGS, *(measurement.cells() for measurement in self.measurements)]
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([self._title(), *lines])
+
+    def _repr_html_(self) -> str:
+        head, *body = ("".join(f"<td>{cell}</td>" for cell in row) for row in self._rows())
+        rows = "".join(f"<tr>{row}</tr>" for row in (head.replace("td>", "th>"), *body))
+        return f"<table><caption>{html.escape(self._title())}</caption>{rows}</table>"
+
+
+def check(op: Activation | str) -> Report:
+    """Measure the error of `op` and of its derivative on the CPU, and find where a NaN or inf appears.
+
+    It tries float32 inputs from the whole finite range, and every finite 16-bit input, against the same
+    formula in float64. A hand-written derivative is held to the derived one.
+
+    A unit is one float32 ULP of the result, or the effect of rounding x where that is more. Built-in ops
+    are allowed 4 forward and 8 backward; your own, 32 and 64. A 16-bit type adds one ULP of its own.
+
+    >>> ga.check(ga.gelu).ok
+    True
+    >>> ga.check(ga.activation(lambda x: np.log(1 + np.exp(x)))).ok
+    False
+    """
+    op = as_activation(op)
+    is_custom = isinstance(op, CustomActivation)
+    with np.errstate(all="ignore"):
+        rounded = op.bind(**{k: float(np.float32(v)) for k, v in op.params.items() if isinstance(v, float)})
+        reference = rounded._with(_derivative=None) if is_custom else rounded
+        measurements = [
+            _measure(x, direction, bound, _curve(op, direction), _curve(reference, direction))
+            for x in _inputs()
+            for direction, bound in (FORMULA_BOUNDS if is_custom else BUILT_IN_BOUNDS).items()
+        ]
+    return Report(op, tuple(measurements))
+
+
+def as_activation(op: object) -> Activation:
+    op = get(op) if isinstance(op, str) else op
+    if not isinstance(op, Activation):
+        raise TypeError(
+            f"op is {op!r}, which is not an elementwise activation; "
+            "pass one of ga.activations, its name, or a formula decorated with @ga.activation"
+        )
+    return op
+
+
+def _curve(op: Activation, direction: str) -> Callable[[ndarray], ndarray]:
+    return op if direction == "forward" else lambda x: op.backward(x, np.ones_like(x))
+
+
+def _inputs() -> list[ndarray]:
+    """Sorted finite inputs in each dtype. The float32 ones include the others, where kinks tend to lie."""
+    patterns = np.arange(2**16, dtype=np.uint16)
+    short = [patterns.view(dtype) for dtype in (np.float16, ml_dtypes.bfloat16)]
+    random, largest = np.random.default_rng(0), np.finfo(np.float32).max
+    anywhere = random.integers(2**32, size=2**16, dtype=np.uint32).view(np.float32)
+    near_zero = [random.normal(0, spread, 2**16) for spread in (1, 4, 40)]
+    single = np.concatenate([anywhere, *near_zero, *short, [-largest, largest]], dtype=np.float32)
+    return [np.unique(x[np.isfinite(x)].astype(np.float32)).astype(x.dtype) for x in (single, *short)]
+
+
+def _measure(
+    x: ndarray,
+    direction: str,
+    bound: int,
+    curve: Callable[[ndarray], ndarray],
+    reference: Callable[[ndarray], ndarray],
+) -> Measurement:
+    dtype, got = x.dtype, curve(x).astype(np.float64)
+    x = x.astype(np.float64) + 0.0  # which turns −0 into 0
+    exact = reference(x)
+    unit = np.fmax(_ulp(exact, np.dtype(np.float32)), _effect_of_rounding(x, exact, reference))
+    error = abs(got - exact)
+    error[np.maximum(abs(exact), error) <= _NEGLIGIBLE] = 0
+    if dtype == np.float32:
+        error /= unit
+    else:
+        error, bound = np.maximum(error - bound * unit, 0) / _ulp(exact, dtype), 1
+    error[~np.isfinite(error)] = 0  # the ranges report these
+    worst = error.argmax()
+    nans, infs = _ranges(x, np.isnan(got)), _ranges(x, np.isinf(got) & _fits(x, exact, dtype))
+    return Measurement(dtype.name, direction, float(error[worst]), bound, float(x[worst]), nans, infs)
+
+
+def _ulp(y: ndarray, dtype: np.dtype) -> ndarray:
+    info = ml_dtypes.finfo(dtype)
+    _, exponent = np.frexp(np.maximum(abs(y), float(info.smallest_normal)))
+    return np.ldexp(float(info.eps), exponent - 1)
+
+
+def _effect_of_rounding(x: ndarray, y: ndarray, curve: Callable[[ndarray], ndarray]) -> ndarray:
+    """ε·|x·f′(x)|, from secants. Unlike f′ they see a jump, where either side is a fair answer."""
+    rounding = _EPSILON * np.maximum(abs(x), np.finfo(np.float32).smallest_normal)
+    return np.fmax.reduce([abs((curve(x + nudge * rounding) - y) / nudge) for nudge in _NUDGES])
+
+
+def _fits(x: ndarray, exact: ndarray, dtype: np.dtype) -> ndarray:
+    """Where float64 overflows too, the last values that it could compute decide."""
+    known = np.isfinite(exact)
+    size = np.interp(x, x[known], abs(exact[known])) if known.any() else abs(exact)
+    return size <= float(ml_dtypes.finfo(dtype).max)
+
+
+def _ranges(x: ndarray, is_chosen: ndarray) -> Ranges:
+    """The first and last input of each run of chosen ones."""
+    edges = np.flatnonzero(np.diff(is_chosen, prepend=False, append=False)).reshape(-1, 2)
+    return tuple((float(x[start]), float(x[stop - 1])) for start, stop in edges)
+
+
+def _describe(ranges: Ranges) -> str:
+    shown = [f"{a:.4g}" if a == b else f"[{a:.4g}, {b:.4g}]" for a, b in ranges[:_RANGES_SHOWN]]
+    more = f" and {len(ranges) - len(shown)} more" if len(ranges) > len(shown) else ""
+    return ", ".join(shown) + more or "-"
