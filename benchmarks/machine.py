@@ -5,6 +5,9 @@ import platform
 import re
 import shlex
 import sys
+import threading
+import time
+from contextlib import suppress
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
@@ -29,6 +32,33 @@ def level_the_field(threads: int) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, _usable_cpus()[-threads:])
+
+
+def _own_threads_running() -> bool:
+    for thread in os.listdir("/proc/self/task"):
+        if int(thread) != threading.get_native_id():
+            with suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb", buffering=0) as stat:
+                if stat.read(256).rpartition(b") ")[2].startswith(b"R"):
+                    return True
+    return False
+
+
+def settle() -> None:
+    """Wait until the last contender's threads stop spinning, since they would take cores from the next."""
+    if sys.platform != "linux":
+        time.sleep(0.02)
+        return
+    deadline = time.perf_counter() + 0.3
+    while _own_threads_running() and time.perf_counter() < deadline:
+        pass
+
+
+def is_crowded() -> bool:
+    """Whether another process wants one of our cores, which makes an OpenMP call take milliseconds."""
+    if sys.platform != "linux":
+        return False
+    others = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) - 1
+    return others + cpu_count() > os.cpu_count()
 
 
 def _hardware(device: str) -> str:

@@ -1,11 +1,8 @@
 """A meter gives a contender one turn and returns samples: seconds per call, or bytes."""
 
-import os
-import threading
 import time
 import tracemalloc
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import pairwise, repeat
 
 from benchmarks.cells import Contender
@@ -16,25 +13,6 @@ WAKE_UP = 1e-3  # calls are discarded for this long, while a thread pool wakes a
 TURN = 2e-3
 SAMPLE = 2e-4  # short calls are timed in batches of this length
 LONG_CALL = 2e-2  # a call this long is a turn by itself
-
-
-def _others_running() -> bool:
-    for thread in os.listdir("/proc/self/task"):
-        if int(thread) != threading.get_native_id():
-            with suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb", buffering=0) as stat:
-                if stat.read(256).rpartition(b") ")[2].startswith(b"R"):
-                    return True
-    return False
-
-
-def _settle() -> None:
-    """Wait until the last contender's threads stop spinning, since they would take cores from the next."""
-    if not os.path.isdir("/proc/self/task"):
-        time.sleep(0.02)
-        return
-    deadline = time.perf_counter() + 0.3
-    while _others_running() and time.perf_counter() < deadline:
-        pass
 
 
 def _time_calls(contender: Contender, calls: int) -> float:
@@ -48,7 +26,6 @@ def _time_calls(contender: Contender, calls: int) -> float:
 
 
 def host_time(contender: Contender) -> list[float]:
-    _settle()
     awake = time.perf_counter() + WAKE_UP
     estimate = _time_calls(contender, 1)
     if estimate > LONG_CALL:

@@ -200,6 +200,7 @@ ACTIVATIONS = {
         lambda m, y, dy: dy * y * (1 - y),
         torch=torch.sigmoid,
         aten=aten.sigmoid_backward.default,
+        jax=lambda nn, x: nn.sigmoid(x),
         onnx="Sigmoid",
         needs_output=True,
     ),
@@ -218,12 +219,15 @@ ACTIVATIONS = {
         lambda m, y, dy: dy * (1 - y * y),
         torch=torch.tanh,
         aten=aten.tanh_backward.default,
+        jax=lambda nn, x: nn.tanh(x),
         onnx="Tanh",
         needs_output=True,
     ),
     "softsign": Activation(
         lambda m, x: x / (1 + m.abs(x)),
         lambda m, x, dy: dy / (1 + m.abs(x)) ** 2,
+        torch=F.softsign,
+        jax=lambda nn, x: nn.soft_sign(x),
         onnx="Softsign",
     ),
     "mish": Activation(

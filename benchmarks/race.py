@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks import machine
 from benchmarks.cells import DTYPES, PEER_NAMES, Cell, Contender, Entrant
 from benchmarks.data import as_array
-from benchmarks.meters import Meter
+from benchmarks.meters import LONG_CALL, Meter, host_time
 from benchmarks.results import Record
 
 GROSS_ERROR = {2: 0.05, 4: 1e-3, 8: 1e-6}  # by item size, relative in the 1-norm
-# A peer this far behind the best one, and slow enough for it not to be noise, gets no more turns.
-HOPELESS_RATIO, HOPELESS_SECONDS = 3, 5e-3
+# A peer this far behind the best one, with calls too long for it to be noise, gets no more turns.
+HOPELESS_RATIO = 3
 
 
 def _samples(result: Any) -> list[np.ndarray]:
@@ -54,16 +55,22 @@ def _qualify(cell: Cell, entrants: dict[str, Entrant]) -> tuple[dict[str, Conten
     return contenders, left_out
 
 
+def _quartiles(samples: list[float]) -> list[float]:
+    return [float(f"{quartile:.4g}") for quartile in np.quantile(samples, [0.25, 0.5, 0.75])]
+
+
 def race(cell: Cell, entrants: dict[str, Entrant], meter: Meter, rounds: int) -> Record:
     contenders, left_out = _qualify(cell, entrants)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    running = list(contenders)
+    running, crowded = list(contenders), []
     for _ in range(rounds):
         for name in running:
+            machine.settle()
+            crowded.append(meter is host_time and machine.is_crowded())
             with contenders[name].setting():
                 samples[name] += meter(contenders[name])
         best = {name: min(samples[name]) for name in running if name in PEER_NAMES}
-        cutoff = max(HOPELESS_RATIO * min(best.values(), default=0), HOPELESS_SECONDS)
+        cutoff = max(HOPELESS_RATIO * min(best.values(), default=0), LONG_CALL)
         running = [name for name in reversed(running) if best.get(name, 0) <= cutoff]
-    quartiles = {name: np.quantile(values, [0.25, 0.5, 0.75]) for name, values in samples.items()}
-    return Record(cell, {name: [float(f"{q:.4g}") for q in qs] for name, qs in quartiles.items()}, left_out)
+    quartiles = {name: _quartiles(values) for name, values in samples.items()}
+    return Record(cell, quartiles, left_out, crowded=3 * sum(crowded) > len(crowded))

@@ -9,13 +9,23 @@ from benchmarks import chart
 from benchmarks.accuracy import BOUNDS, LIBRARIES, describe_error, saved_rows
 from benchmarks.cells import DTYPES
 from benchmarks.markdown import fill, provenance, table
-from benchmarks.ops import ACTIVATIONS, SOFTMAXES
+from benchmarks.ops import ACTIVATIONS, OPS, SOFTMAXES
 from benchmarks.results import FOLDER, Record, Run, saved_setup
-from benchmarks.summary import CONTESTS, absences, failures, quantity
+from benchmarks.summary import CONTESTS, absences, caveats, failures, quantity
 from benchmarks.targets import FROM_1E3, speedup, verdicts
 
 LOSSES_SHOWN = 20
 SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
+PEER_NOTES = (
+    "∞ is a NaN or an infinity where the result is finite. † marks the textbook formula, where a library has no"
+    " function of its own. The other libraries' gradients are not judged at kinks, where conventions differ."
+)
+METHOD = (
+    "Figures are medians. The libraries take turns on the same values and cores, each with arrays of its own"
+    " type, and each allocates its result. No autograd is timed. A backward cell starts from x and dy, so a peer"
+    " whose kernel needs y computes it first; the `from_output` cells give y to all. NumPy computes 16-bit types"
+    " in float32, and PyTorch is given huge pages, as NumPy has by default."
+)
 # The suites that are shown cell by cell.
 LISTED = {
     "huge": "10⁸ elements",
@@ -92,6 +102,7 @@ def _listings(run: Run) -> Iterator[str]:
 def _speed(run: Run) -> Iterator[str]:
     yield f"## {run.title}"
     yield provenance(run.setup)
+    yield from caveats(run)
     yield "### Targets"
     yield table(
         ["target", "bound", "measured", "", "worst cell, or cells averaged"],
@@ -113,15 +124,21 @@ def _accuracy(path: Path) -> Iterator[str]:
     setup, rows = saved_setup(path), saved_rows(path)
     libraries = [library for library in LIBRARIES if any(key[2] == library for key in rows)]
 
+    def error(op: str, case: str, library: str) -> str:
+        if (op, case, library) not in rows:
+            return ""
+        native = library == "gpuact" or getattr(OPS[op], library)
+        return describe_error(rows[op, case, library]) + ("" if native else " †")
+
     def errors(op: str, case: str) -> list[str]:
-        return [
-            describe_error(row) if (row := rows.get((op, case, library))) else "" for library in libraries
-        ]
+        return [error(op, case, library) for library in libraries]
 
     stride = max((row["stride"] for row in rows.values() if row["op"] in ACTIVATIONS), default=1)
     inputs = "every finite float32" if stride == 1 else f"one finite float32 in {stride:,}"
     yield f"## Measured on the {'GPU' if setup['device'] == 'cuda' else 'CPU'}"
     yield provenance(setup)
+    if len(libraries) > 1:
+        yield PEER_NOTES
     for case, bound in BOUNDS.items():
         yield f"### {case.capitalize()}"
         yield f"The worst error in units over {inputs}, and an input that has it. gpuact's bound is {bound}."
@@ -144,7 +161,7 @@ def main() -> None:
     if runs:
         chart.draw(runs[0], options.docs / "speed.png")
         picture = "![The speed-up on the fastest peer in every cell](speed.png)"
-        fill(options.docs / "speed.md", [picture, *(block for run in runs for block in _speed(run))])
+        fill(options.docs / "speed.md", [picture, METHOD, *(block for run in runs for block in _speed(run))])
     if sweeps := sorted(options.results.glob("accuracy-*.jsonl")):
         fill(options.docs / "accuracy.md", (block for path in sweeps for block in _accuracy(path)))
 

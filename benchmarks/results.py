@@ -34,6 +34,7 @@ class Record:
     cell: Cell
     quartiles: dict[str, list[float]]  # by entrant, in the unit of the suite's meter
     left_out: dict[str, str]
+    crowded: bool  # another process was running, so the figures are not to be trusted
 
     def __getitem__(self, entrant: str) -> float:
         return self.quartiles[entrant][1]
@@ -47,7 +48,7 @@ class Record:
         return self[self.fastest_peer] / self["gpuact"]
 
     def as_line(self) -> dict[str, Any]:
-        return {"cell": astuple(self.cell), "quartiles": self.quartiles, "left_out": self.left_out}
+        return vars(self) | {"cell": astuple(self.cell)}
 
 
 @dataclass
@@ -63,7 +64,7 @@ class Run:
         for line in read_lines(path):
             if "cell" in line:
                 cell = Cell(*(tuple(part) if isinstance(part, list) else part for part in line["cell"]))
-                run.records[cell] = Record(cell, line["quartiles"], line["left_out"])
+                run.records[cell] = Record(**line | {"cell": cell})
         return run
 
     @property

@@ -38,7 +38,8 @@ def measure(options: Namespace) -> int:
     run = Run(machine.describe(options.device, "benchmarks") | {"threads": options.threads})
     name = "cuda" if options.device == "cuda" else f"cpu-{options.threads}"
     path = options.save and options.save / f"speed-{name}.jsonl"
-    selected, done = _selected(options), Run.load(path).records if options.resume else {}
+    selected, saved = _selected(options), Run.load(path).records if options.resume else {}
+    done = {cell: record for cell, record in saved.items() if not record.crowded}
     if path:
         append_line(path, {"setup": run.setup})
     with suppress(KeyboardInterrupt):

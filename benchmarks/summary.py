@@ -23,7 +23,7 @@ def quantity(record: Record, entrant: str) -> str:
 def line(record: Record) -> str:
     lead = f"{record.speedup:5.2f}×" if record.fastest_peer and "gpuact" in record.quartiles else ""
     figures = ", ".join(f"{entrant} {quantity(record, entrant)}" for entrant in record.quartiles)
-    return f"{record.cell.suite:11} {record.cell!s:46} {lead:6} {figures}"
+    return f"{record.cell.suite:11} {record.cell!s:46} {lead:6} {figures}{' (crowded)' * record.crowded}"
 
 
 def failures(run: Run) -> list[str]:
@@ -43,6 +43,12 @@ def absences(run: Run) -> Counter[tuple[str, str]]:
     )
 
 
+def caveats(run: Run) -> list[str]:
+    crowded = sum(record.crowded for record in run.records.values())
+    advice = "`--save --resume` measures them again"
+    return [f"Another process was running during {crowded} cells. {advice}."] if crowded else []
+
+
 def overview(run: Run) -> str:
     lines = ["", run.title]
     lines += [
@@ -60,4 +66,4 @@ def overview(run: Run) -> str:
     ]
     if failed := failures(run):
         lines += [f"FAILED {len(failed)} times:", *failed[:10]]
-    return "\n".join(lines)
+    return "\n".join(lines + caveats(run))
