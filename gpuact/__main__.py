@@ -56,9 +56,13 @@ def _backends() -> Iterator[tuple[Any, int, Callable[[], None]]]:
     yield cupy, 2**25, cupy.cuda.Device().synchronize
 
 
+def _seconds(call: Callable[[], Any], wait: Callable[[], Any]) -> float:
+    return min(timeit.repeat(lambda: (call(), wait()), number=1, repeat=20))
+
+
 def _compare(label: str, ours: Callable[[], Any], plain: Callable[[], Any], wait: Callable[[], None]) -> bool:
     is_right = bool(abs(ours() - plain()).max() < 1e-4)
-    fast, slow = (min(timeit.repeat(lambda f=f: (f(), wait()), number=1, repeat=20)) for f in (ours, plain))
+    fast, slow = _seconds(ours, wait), _seconds(plain, wait)
     verdict = "ok" if is_right else "WRONG"
     print(f"  {label:<36}{verdict:<7}{fast * 1e6:>9.0f} us{slow * 1e6:>12.0f} us{slow / fast:>9.1f}x")
     return is_right

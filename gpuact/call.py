@@ -52,7 +52,7 @@ class Call:
                     origin = Origin(name, backend, _NATIVE[arrays[name].dtype.type])
                 else:
                     _match(name, backend, arrays[name], origin)
-        self.origin = origin or Origin(next(iter(inputs)), HOST, FLOAT64)
+        self.origin = origin or _origin_of(out[0] if isinstance(out, tuple) and out else out)
         self.backend = self.origin.backend
         self.arrays = [
             arrays[name] if name in arrays else self._convert(name, v) for name, v in inputs.items()
@@ -173,6 +173,12 @@ def _adopt(name: str, value: Any) -> Any:
             "for example with .astype(np.float32)"
         )
     return backend, array
+
+
+def _origin_of(out: Any) -> Origin:
+    """For inputs that are all Python numbers and lists."""
+    backend, array = _adopt("out", out) or (HOST, np.empty(0, FLOAT64))
+    return Origin("out", backend, _NATIVE[array.dtype.type])
 
 
 def _match(name: str, backend: Backend, array: Array, origin: Origin) -> None:

@@ -21,8 +21,8 @@ def apply(op: Any, method: str, inputs: tuple[Any, ...], out: Any) -> Any:
         raise TypeError("Dask arrays are lazy, so there is no out= or in-place call; use the returned array")
     if method == "vjp" or not isinstance(op, (Activation, Gated, Softmax)):
         raise TypeError(
-            f"{op}{'.vjp' * (method == 'vjp')} does not take Dask arrays, which work in the forward and backward "
-            "of activations, gated and the softmaxes; call .compute() first"
+            f"{op}{'.vjp' * (method == 'vjp')} does not take Dask arrays, which work in the forward "
+            "and backward of activations, gated and the softmaxes; call .compute() first"
         )
     like = next(value for value in inputs if isinstance(value, da.Array))
     arrays = [da.asarray(value, dtype=None if hasattr(value, "dtype") else like.dtype) for value in inputs]

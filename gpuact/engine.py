@@ -36,7 +36,7 @@ class Task:
         self._plain: dict[np.dtype, Callable[[tuple[Array, ...]], int]] = {}
 
     def shortcut(self, out: Array | None, *inputs: Array) -> Array | None:
-        """The one result for small, contiguous NumPy arrays. Given anything else, do nothing and return None."""
+        """The one result for contiguous NumPy arrays. Given anything else, do nothing and return None."""
         x = inputs[0]
         try:
             enter = self._plain[x.dtype]

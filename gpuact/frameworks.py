@@ -26,6 +26,6 @@ def _adapter_of(kind: type) -> Adapter | None:
 
 def adapter_for(inputs: tuple[Any, ...], out: Any) -> Adapter | None:
     for value in inputs if out is None else inputs + (out if type(out) is tuple else (out,)):
-        if adapter := _adapter_of(type(value)):
+        if adapter := _adapter_of(value.__class__):
             return adapter
     return None

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from numpy import ndarray
 
-from gpuact import names
 from gpuact.backend import Array
 from gpuact.call import Call, Like, along, require_axis, require_shape
 from gpuact.elementwise import Activation
@@ -37,10 +36,13 @@ class FusedOp(Op):
     def _checked_value(self, name: str, value: Any) -> Any:
         if name != "activation":
             return super()._checked_value(name, value)
+        from gpuact import names  # which imports the ops that are built from this class
+
         activation = names.get(value) if isinstance(value, str) else value
         if not isinstance(activation, Activation):
             raise TypeError(
-                f"activation is {value!r}; pass an elementwise op, its name, or a function under @gpuact.activation"
+                f"activation is {value!r}; pass an elementwise op or its name, "
+                "or put @gpuact.activation on your function"
             )
         return activation
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import difflib
+from typing import Any
 
-from gpuact import parameters
-from gpuact.builtin import activations, log_softmax, softmax
-from gpuact.op import ShapePreservingOp
+from gpuact import builtin, layers, parameters
+from gpuact.op import Op
 
-_OURS: dict[str, ShapePreservingOp] = {**activations, "softmax": softmax, "log_softmax": log_softmax}
+_OURS: dict[str, Op] = {
+    **builtin.activations,
+    **{name: op for name, op in (vars(builtin) | vars(layers)).items() if isinstance(op, Op)},
+}
 
 _TANH_GELU, _SIGMOID_GELU = (_OURS["gelu"].bind(approximate=form) for form in ("tanh", "sigmoid"))
 
@@ -37,7 +40,7 @@ _ND4J = {name.replace("_", ""): _OURS[name] for name in _AS_IN_ND4J} | {
 }
 
 
-def get(name: str, dialect: str | None = None) -> ShapePreservingOp:
+def get(name: str, dialect: str | None = None) -> Any:
     """The op of that name, in any case: ours or Hugging Face's, or ND4J's with `dialect="nd4j"`.
 
     >>> ga.get("gelu_new")

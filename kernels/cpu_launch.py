@@ -25,7 +25,7 @@ class CpuLauncher(NamedTuple):
     stream: bool = False
     """Whether results bypass the cache, which pays when they cannot stay in it."""
 
-    shortest_row = 8  # type: ignore[misc]
+    shortest_row: int = 8
 
     def groups(self, loop: Loop) -> int:
         assert loop.fold is not None

@@ -49,7 +49,7 @@ class CudaLauncher(NamedTuple):
     alignment: int
     """16 if every array starts on such a boundary, else 8 if its elements are aligned, else 1."""
 
-    shortest_row = 0  # type: ignore[misc]
+    shortest_row: int = 0
 
     def groups(self, loop: Loop) -> int:
         assert loop.fold is not None
@@ -71,15 +71,15 @@ class CudaLauncher(NamedTuple):
             grid = _contiguous(loop, variant.lanes)
         else:
             grid = _strided(loop, variant.lanes, _in_packs(loop, variant.lanes))
-        real, scales = spec.compute.type, [operand.address_scale for operand in spec.operands]
-        example = (0,) * len(scales), (real(0),) * len(spec.recipe.numbers), *grid.arguments
+        compute, scales = spec.compute, [operand.address_scale for operand in spec.operands]
+        example = (0,) * len(scales), (compute.type(0),) * len(spec.recipe.numbers), *grid.arguments
         most_threads = _MAX_THREADS if spec.recipe.stages else grid.threads
         function = _load(self.device, grid.kernel, variant, grid.options, _zeroed(example), most_threads)
         blocks, threads, rest = (grid.blocks,), (grid.threads,), tuple(_flattened(grid.arguments))
 
         def launch(numbers: np.ndarray, arrays: tuple[Any, ...]) -> None:
             addresses = [array.data.ptr * scale for array, scale in zip(arrays, scales, strict=True)]
-            rounded = _rounded(numbers.tobytes(), real) if spec.recipe.numbers else ()
+            rounded = _rounded(numbers.tobytes(), compute) if spec.recipe.numbers else ()
             function(blocks, threads, (*addresses, *rounded, *rest), shared_mem=grid.shared_bytes)
 
         return launch
@@ -148,9 +148,9 @@ def _row_bytes(loop: Loop) -> int:
 
 
 @functools.lru_cache(maxsize=512)
-def _rounded(numbers: bytes, real: type) -> tuple[Any, ...]:
+def _rounded(numbers: bytes, compute: np.dtype) -> tuple[Any, ...]:
     with np.errstate(all="ignore"):
-        return tuple(np.frombuffer(numbers).astype(real))
+        return tuple(np.frombuffer(numbers).astype(compute))
 
 
 def _flattened(arguments: tuple[Any, ...]) -> Iterator[Any]:

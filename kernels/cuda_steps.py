@@ -62,7 +62,8 @@ def fold_pack(variant: Variant) -> Any:
 
 
 def _accumulate(target: Gpu, spec: Spec, totals: Scalars, terms: list[Value]) -> Scalars:
-    combine, scalars = spec.recipe.combine, []
+    combine = spec.recipe.combine
+    scalars: list[ir.Value] = []
     for term, total in zip(terms, spec.totals.values(), strict=True):
         scalars += term.parts if total.access is Access.COLUMN_TOTAL else [target.merge_parts(term, combine)]
     return [target.merge(total, scalar, combine) for total, scalar in zip(totals, scalars, strict=True)]

@@ -31,11 +31,16 @@ def nearest_integer(a: Value, b: Value | float = 1.0) -> Value:
     return fma(a, b, large) - large
 
 
+def split(constant: Fraction, like: Value, pieces: int) -> list[float]:
+    """Floats of falling size that add up to `constant`, so that its rounding does not matter."""
+    piece = float(like.target.info.dtype.type(float(constant)))
+    return [piece, *split(constant - Fraction(piece), like, pieces - 1)] if pieces > 1 else [piece]
+
+
 def remainder(x: Value, n: Value, modulus: Fraction, pieces: int) -> Value:
-    """x − n·modulus, with the modulus in several pieces so that its rounding does not matter."""
-    for _ in range(pieces):
-        piece = float(x.target.info.dtype.type(float(modulus)))
-        x, modulus = fma(n, -piece, x), modulus - Fraction(piece)
+    """x − n·modulus."""
+    for piece in split(modulus, x, pieces):
+        x = fma(n, -piece, x)
     return x
 
 

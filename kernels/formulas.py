@@ -3,10 +3,21 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from typing import Literal
 
 from gpuact.kernels import elementary
-from gpuact.kernels.elementary import EXP_SATURATES, LOG2_E, decay, exp, exp2, expm1, log1p_unit, normal_tail
+from gpuact.kernels.elementary import (
+    EXP_SATURATES,
+    LN_2,
+    LOG2_E,
+    decay,
+    exp,
+    exp2,
+    expm1,
+    log1p_unit,
+    normal_tail,
+)
 from gpuact.kernels.formula import Limit, Number, Rule, formula
 from gpuact.kernels.spec import Curve
 from gpuact.kernels.values import (
@@ -44,7 +55,9 @@ def relu(
     slope = where(passes, 1, negative_slope)
     if max_value is None:
         return u, slope
-    return at_most(u, max_value), where(u >= max_value, 0, slope)
+    # A leak that underflows to 0 is still below a cap of 0.
+    is_below = (u < max_value) | ((x < threshold) & (negative_slope > 0) & (max_value == 0))
+    return at_most(u, max_value), where(is_below, slope, 0)
 
 
 @relu.given_output(
@@ -119,9 +132,9 @@ def squared_relu(x: Value) -> Curve:
 
 
 def _logistic(e: Value) -> tuple[Value, Value]:
-    """σ(t) and 1 − σ(t), from e = exp(−t). Subtracting would lose the second for large t."""
+    """σ(t) and 1 − σ(t), from e = exp(−t). For large t, subtracting would lose the second."""
     opened = ratio(1, 1 + e)
-    return opened, at_most(e, 2.0 ** (e.target.info.maxexp - 1)) * opened
+    return opened, where(e > 1, 1 - opened, e * opened)
 
 
 def _logistic_gate(x: Value, e: Value, stretch: Value) -> Curve:
@@ -144,12 +157,13 @@ def gelu(x: Value, *, approximate: Literal["none", "tanh", "sigmoid"] = "none") 
         return _logistic_gate(x, exp2(held, -1.702 * LOG2_E), 1.702 * held)
     if approximate == "tanh":
         # ½(1 + tanh u) cancels in the tail; σ(2u) is the same and does not.
-        linear = 2 * math.sqrt(2 / math.pi)
-        cubic = 0.044715 * linear
+        linear = Fraction("1.59576912160573071175978424")  # 2√(2/π)
+        cubic = Fraction("0.044715") * linear
         held = clip(x, -30, 30)
         square = held * held
-        e = exp2(held, fma(square, -cubic * LOG2_E, -linear * LOG2_E))
-        return _logistic_gate(x, e, held * fma(square, 3 * cubic, linear))
+        high, low = elementary.split(-linear / LN_2, x, pieces=2)
+        e = exp2(held, fma(square, float(-cubic / LN_2), low) + high)
+        return _logistic_gate(x, e, held * fma(square, float(3 * cubic), float(linear)))
     # 1 + erf cancels in the tail too, so both sides start from the small Φ(−|x|).
     a = at_most(abs(x), 40)
     bell, factor = normal_tail(a)
@@ -176,12 +190,13 @@ def mish(x: Value) -> Curve:
     array([-0.30340146,  0.86509839])
     """
     floored = at_least(x, -EXP_SATURATES)
-    held = at_most(floored, 30)
+    held = at_most(floored, 21)
     e = exp2(held, LOG2_E)
     # tanh(log u) = (u² − 1) / (u² + 1)
     excess = fma(e, e, 2 * e)
-    gate, shrink = ratio(excess, excess + 2), ratio(2, excess + 2)
-    return floored * gate, fma(held * shrink, fma(e, e, e) * shrink, gate)
+    total = excess + 2
+    cubic = fma(e, fma(e, e + 4, fma(held, 4, 6)), fma(held, 4, 4))
+    return floored * ratio(excess, total), where(x >= 21, 1, ratio(e * cubic, total * total))
 
 
 @formula(piecewise=True)
@@ -246,7 +261,7 @@ def rational_tanh(x: Value) -> Curve:
     """1.7159·sgn(u)·(1 − 1/(1 + |u| + u² + 1.41645u⁴)), where u = 2x/3.
 
     >>> ga.rational_tanh([-1.5, 0.0])
-    array([-1.32737532,  0.        ])
+    array([-1.32737528,  0.        ])
     """
     # 1 − 1/(1 + p) cancels near 0; p/(1 + p) does not. Here p is scaled to start as |x|.
     height, square, fourth = 1.7159, 2 / 3, 1.41645 * (2 / 3) ** 3
@@ -396,7 +411,11 @@ def cube(x: Value) -> Curve:
     >>> ga.cube([-2.0, 3.0])
     array([-8., 27.])
     """
-    return x * x * x, 3 * x * x
+    # Rounding twice could overflow where x³ just fits.
+    far = 2.0 ** (x.target.info.maxexp // 3 + 1)
+    held = clip(x, -far, far)
+    square = held * held
+    return fma(square, held, fma(held, held, -square) * held), fma(2 * x, x, x * x)
 
 
 @formula(piecewise=True)

@@ -62,6 +62,8 @@ class Launcher(Protocol):
 
     def prepare(self, loop: Loop) -> Launch: ...
 
+    def __hash__(self) -> int: ...
+
 
 class Plan(NamedTuple):
     passes: list[tuple[Launch, list[int]]]

@@ -37,6 +37,8 @@ class Formula(Protocol):
 
     def __call__(self, x: Value, **params: Any) -> Curve: ...
 
+    def __hash__(self) -> int: ...
+
 
 class Act(NamedTuple):
     """A formula with its parameters, as a form receives it."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpuact.kernels import elementary
-from gpuact.kernels.spec import Curve, Formula
+from gpuact.kernels.spec import Curve
 from gpuact.kernels.values import Value, emit, is_nan, where
 
 Step = tuple[Any, ...]
@@ -24,7 +24,7 @@ class Tape(NamedTuple):
     slope: int | None
     """Where a hand-written derivative ends, if there is one."""
 
-    piecewise = True  # type: ignore[misc]
+    piecewise: bool = True
 
     def __call__(self, x: Value, **params: Any) -> Curve:
         values: list[Value] = []
@@ -37,7 +37,7 @@ class Tape(NamedTuple):
             elif name == "constant":
                 value, slope = x.target.lift(float.fromhex(operands[0])), None
             else:
-                rule, operands = _call(*operands, values) if name == "call" else (RULES[name], operands)
+                rule, operands = _call(operands, values) if name == "call" else (RULES[name], operands)
                 value, *partials = rule(*(values[k] for k in operands))
                 slope = _chain(partials, [slopes[k] for k in operands])
             values.append(value)
@@ -46,9 +46,8 @@ class Tape(NamedTuple):
         return values[self.value], x.target.lift(0) if derived is None else derived
 
 
-def _call(
-    formula: Formula, choices: Any, numbers: Any, operand: int, values: list[Value]
-) -> tuple[Callable[..., Any], list[int]]:
+def _call(step: list[Any], values: list[Value]) -> tuple[Callable[..., Any], list[int]]:
+    formula, choices, numbers, operand = step
     return functools.partial(formula, **dict(choices), **{name: values[k] for name, k in numbers}), [operand]
 
 
