@@ -11,7 +11,7 @@ import mpmath as mp
 Function = Callable[[mp.mpf], mp.mpf]
 
 # The constant in s = a / (a + c), which maps the normal distribution's tail onto [0, 1).
-TAIL_SCALE = 4
+TAIL_SCALE = 4.5
 PRECISION = {32: 24, 64: 53}
 
 
@@ -80,8 +80,8 @@ FITS = [
         "Φ(−a) = exp(−a²/2)·(1/2 + s·P(s)) with s = a / (a + TAIL_SCALE); errors are over max(1, a²/2)",
         lambda s: (mills(s) - 0.5) / s,
         lambda s: s / mills(s) / max(1, distance(s) ** 2 / 2),
-        {32: (0, 0.75), 64: (0, 0.903)},
-        {32: 8, 64: 21},
+        {32: (0, 12 / (12 + TAIL_SCALE)), 64: (0, 37 / (37 + TAIL_SCALE))},
+        {32: 8, 64: 20},
     ),
 ]
 
