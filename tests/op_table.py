@@ -97,6 +97,8 @@ ROWS = [
     Row(define.rational_tanh, (-1.7159, 1.7159), (0, 0)),
 ]
 
+PUBLIC_OPS = [name for name in dir(ga) if isinstance(getattr(ga, name), ga.Op)]
+
 each_row = pytest.mark.parametrize("row", ROWS, ids=str)
 
 

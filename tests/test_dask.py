@@ -81,7 +81,7 @@ def test_different_ops_get_different_tasks():
     assert [y.item() for y in dask.compute(*(op(x) for op in ops))] == [-4, -5, -2, -3]
 
 
-def test_cupy_chunks(cuda):
+def test_cuda_chunks(cuda):
     x = normal(SHAPE)
     chunk = cuda.put(x)
     lazy = da.from_delayed(dask.delayed(chunk, name="chunk"), SHAPE, meta=chunk[:0, :0])

@@ -3,6 +3,7 @@
 import pytest
 
 import gpuact as ga
+from tests.op_table import PUBLIC_OPS
 
 TANH_GELU = ga.gelu.bind(approximate="tanh")
 SIGMOID_GELU = ga.gelu.bind(approximate="sigmoid")
@@ -42,7 +43,7 @@ ND4J = {
 }
 
 
-@pytest.mark.parametrize("name", [*ga.activations, "softmax", "log_softmax", "swiglu"])
+@pytest.mark.parametrize("name", PUBLIC_OPS)
 def test_our_names(name):
     assert ga.get(name) == ga.get(name.upper()) == getattr(ga, name)
 

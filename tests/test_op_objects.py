@@ -11,7 +11,7 @@ import pytest
 
 import gpuact as ga
 from tests.arrays import assert_identical, normal, normals
-from tests.op_table import each_row
+from tests.op_table import PUBLIC_OPS, each_row
 
 SIGNATURES = {
     "softmax": "x, *, axis=-1",
@@ -28,13 +28,17 @@ BOUND_FORMS = {
     "reglu": ga.gated.bind(activation=ga.relu),
     "relu_layer": ga.dense.bind(activation=ga.relu),
 }
-each_name = pytest.mark.parametrize("name", [*ga.activations, *SIGNATURES, *BOUND_FORMS])
+each_name = pytest.mark.parametrize("name", PUBLIC_OPS)
 
 
 def named_parameters(op):
     """The parameters other than `out` and `**params`, without annotations."""
     parameters = inspect.signature(op).parameters.values()
     return [p.replace(annotation=p.empty) for p in parameters if p.name != "out" and p.kind != p.VAR_KEYWORD]
+
+
+def test_every_public_op_is_listed():
+    assert set(PUBLIC_OPS) == {*ga.activations, *SIGNATURES, *BOUND_FORMS}
 
 
 @each_row

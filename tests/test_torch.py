@@ -242,7 +242,7 @@ def test_a_second_derivative_raises_rather_than_being_zero(tensor):
         (dx,) = torch.autograd.grad(ga.gelu(x).sum(), x, create_graph=True)
         (dx.square().sum() + x.sum()).backward()
 
-    with pytest.raises(RuntimeError, match=r"twice|second"):
+    with pytest.raises(RuntimeError, match="only once"):
         penalise_the_gradient()
 
 

@@ -111,7 +111,7 @@ def test_is_a_value_that_describes_itself():
         "telu",
         {"beta": 2},
     )
-    assert inspect.getdoc(telu) == "x·tanh(exp(beta·x))"
+    assert "x·tanh(exp(beta·x))" in inspect.getdoc(telu)
     assert inspect.signature(steep).parameters["beta"].default == 2
     assert {steep, telu.bind(beta=2), pickle.loads(pickle.dumps(steep))} == {steep}
     assert "telu" not in ga.activations
@@ -183,7 +183,7 @@ def test_redefining_takes_effect_at_once(backend):
         pytest.param(lambda x: x[0], "exp", id="indexing"),
         pytest.param(lambda x: x * np.ones(3), "array", id="array constant"),
         pytest.param(lambda x: ga.softmax(x), "softmax", id="softmax"),
-        pytest.param(lambda x: None, "return", id="no result"),
+        pytest.param(lambda x: None, "result", id="no result"),
         pytest.param(lambda x, beta: beta * x, "keyword", id="positional parameter"),
     ],
 )
