@@ -4,7 +4,8 @@ import argparse
 import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,8 @@ def _parse() -> argparse.Namespace:
     return parse_with_saving(parser)
 
 
-def _measure(op: str, libraries: list[str], device: str, stride: int) -> list[dict]:
+def _measure(device: str, stride: int, job: tuple[str, list[str]]) -> list[dict]:
+    op, libraries = job
     with np.errstate(all="ignore"):
         if op in SOFTMAXES:
             errors = sample_softmax(op, libraries, device)
@@ -74,13 +76,14 @@ def main() -> int:
     if path:
         append_line(path, {"setup": machine.describe(options.device, "benchmarks.accuracy")})
     os.environ.update(dict.fromkeys(machine.THREAD_VARIABLES, "1"))
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        jobs = [
-            pool.submit(_measure, op, missing, options.device, options.stride)
-            for op in options.op or [*ACTIVATIONS, *SOFTMAXES]
-            if (missing := [library for library in libraries if (op, library) not in done])
-        ]
-        for row in (row for job in as_completed(jobs) for row in job.result()):
+    jobs = [
+        (op, missing)
+        for op in options.op or [*ACTIVATIONS, *SOFTMAXES]
+        if (missing := [library for library in libraries if (op, library) not in done])
+    ]
+    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
+        measured = pool.imap_unordered(partial(_measure, options.device, options.stride), jobs)
+        for row in chain.from_iterable(measured):
             rows.append(row)
             flag = "  OVER THE BOUND" if breaks_bound(row) else ""
             print(f"{row['op']:17}{row['library']:7}{row['case']:9} {describe_error(row)}{flag}", flush=True)

@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import suppress
 from importlib.metadata import distributions
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +79,11 @@ def describe(device: str, module: str) -> dict[str, Any]:
     versions = {
         package.name: package.version for package in distributions() if PACKAGES.fullmatch(package.name)
     }
+    # Where the results went is no part of how they were made.
+    arguments = [word for last, word in pairwise(sys.argv) if last != "--save" or word.startswith("--")]
     return {
         "device": device,
         "hardware": _hardware(device),
         "versions": {"Python": platform.python_version()} | dict(sorted(versions.items())),
-        "commands": [shlex.join(["python", "-m", module, *sys.argv[1:]])],
+        "commands": [shlex.join(["python", "-m", module, *arguments])],
     }

@@ -17,14 +17,15 @@ from benchmarks.targets import FROM_1E3, speedup, verdicts
 LOSSES_SHOWN = 20
 SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 PEER_NOTES = (
-    "∞ is a NaN or an infinity where the result is finite. † marks the textbook formula, where a library has no"
-    " function of its own. The other libraries' gradients are not judged at kinks, where conventions differ."
+    "∞ is a NaN or an infinity where the result is finite. † marks the textbook formula, where a library"
+    " has no function of its own. The other libraries' gradients are not judged at kinks, where"
+    " conventions differ."
 )
 METHOD = (
-    "Figures are medians. The libraries take turns on the same values and cores, each with arrays of its own"
-    " type, and each allocates its result. No autograd is timed. A backward cell starts from x and dy, so a peer"
-    " whose kernel needs y computes it first; the `from_output` cells give y to all. NumPy computes 16-bit types"
-    " in float32, and PyTorch is given huge pages, as NumPy has by default."
+    "Figures are medians. The libraries take turns on the same values and cores, each with arrays of its"
+    " own type, and each allocates its result. No autograd is timed. A backward cell starts from x and dy,"
+    " so a peer whose kernel needs y computes it first; the `from_output` cells give y to all. NumPy"
+    " computes 16-bit types in float32, and PyTorch is given huge pages, as NumPy has by default."
 )
 # The suites that are shown cell by cell.
 LISTED = {
