@@ -45,9 +45,6 @@ def _from_interface(interface):
 
 
 def from_dlpack(array, *, device=None, copy=None):
-    _, device_id = array.__dlpack_device__()
-    if device_id != cuda.runtime.getDevice():
-        raise RuntimeError(f"The array is on device {device_id}, but the current device is another.")
     return array.__dlpack__(stream=cuda.LEGACY_STREAM).array.view()
 
 

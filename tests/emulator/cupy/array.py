@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.emulator.cupy import cuda
+from tests.emulator.errors import KernelFault
 
 DLPACK_CUDA = 2
 
@@ -43,6 +44,9 @@ class ndarray:
             raise ValueError(
                 f"The array resides on device {self.device.id}, which is not the current device."
             )
+        steps = [stride for length, stride in zip(self.shape, self.strides, strict=True) if length > 1]
+        if self.size and any(offset % self.itemsize for offset in (self.data.ptr, *steps)):
+            raise KernelFault("misaligned address: CuPy's own kernels need aligned elements")
         return self.elements
 
     def _filled_with(self, elements, order):

@@ -102,12 +102,18 @@ class Stream:
         return cls(ptr)
 
     def record(self, event=None):
-        return SimpleNamespace(done=True)
+        return SimpleNamespace(stream_ptr=self.ptr)
 
     def wait_event(self, event):
-        assert event.done
+        pass
 
     def synchronize(self):
+        pass
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
         pass
 
 

@@ -1,0 +1,220 @@
+"""What the CUDA kernels compile to. Their speed can only be measured on a GPU, but its causes show here."""
+
+import functools
+import inspect
+import itertools
+import re
+import shutil
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import gpuact as ga
+from tests.backends import load_backend, require
+
+CAPABILITIES = [(7, 5), (8, 0), (9, 0), (10, 0), (12, 0)]
+H100 = (9, 0)
+
+# In a second, an H100 executes about 30·10¹² instructions and moves 3·10¹² bytes.
+INSTRUCTIONS_PER_BYTE = 10
+
+SHF_EXECINSTR = 0x4
+INSTRUCTION_BYTES = 16
+LISTING_LINE = re.compile(
+    r"/\*(?P<address>[0-9a-f]+)\*/\s+(?P<guard>@\S+)?\s*(?P<opcode>[\w.]+)(?P<operands>.*);"
+)
+
+WIDE_LOAD = re.compile(r"LDG\..*128")
+WIDE_STORE = re.compile(r"STG\..*128")
+LOCAL_ACCESS = re.compile(r"LDL|STL")
+FLOAT64_ARITHMETIC = re.compile(r"D(ADD|MUL|FMA|SETP|MNMX)|.*\.F64|MUFU\..*64H")
+FLOAT_ATOMIC = re.compile(r"(ATOM[GS]?|REDG?)\.(.*\.)?(B?F\d\d|CAS)")
+
+# Does what the real kernels must not, to show that the patterns above notice it on every architecture.
+OFFENDER = """
+.version 7.0
+.target sm_75
+.address_size 64
+.visible .entry offender(.param .u64 pointer)
+{
+    .local .b32 table[64];
+    .reg .b64 %global, %local;
+    .reg .f32 %x;
+    ld.param.u64 %global, [pointer];
+    ld.global.u64 %local, [%global];
+    st.local.u32 [table], 0;
+    ld.local.f32 %x, [%local];
+    red.global.add.f32 [%global], %x;
+}
+"""
+
+
+def pullback_of(op, *inputs):
+    y, pullback = op.vjp(*inputs)
+    return pullback(y)
+
+
+# Calls on an aligned matrix that between them launch every kind of kernel.
+KINDS = {
+    "contiguous": (bfloat16, ga.gelu),
+    "two outputs": (np.float32, lambda x: ga.swiglu.backward(x, x, x)),
+    "float64": (np.float64, ga.gelu),
+    "strided": (np.float16, lambda x: ga.swiglu(x[:, :512], x[:, 512:])),
+    "mask": (np.float32, lambda x: pullback_of(ga.relu, x)),
+    "sums": (np.float32, lambda x: ga.bias_act.backward(x, x[0], x, activation="gelu")),
+    "rows": (np.float16, ga.softmax),
+    "rows, backward": (np.float32, lambda x: ga.softmax.backward(x, x)),
+}
+
+each_capability = pytest.mark.parametrize(
+    "capability", CAPABILITIES, ids=lambda pair: "sm_{}{}".format(*pair)
+)
+
+
+class Instruction(NamedTuple):
+    opcode: str
+    successors: list
+
+
+def link(ptx, capability):
+    """With the real linker, which the emulator replaces."""
+    from gpuact.kernels import cuda_compiler
+
+    return inspect.unwrap(cuda_compiler.link)(ptx, capability)
+
+
+def compile_cubins(call, dtype, capability):
+    """The kernels that `call` would launch on a matrix of `dtype`, compiled for another GPU if need be."""
+    x = load_backend("cuda").xp.empty((16, 1024), dtype)
+    from gpuact.kernels import cuda_compiler, cuda_launch, plan
+
+    cubins = []
+
+    def compile_only(device, kernel, variant, *details):
+        cubins.append(
+            link(cuda_compiler.ptx(kernel, variant._replace(capability=capability), *details), capability)
+        )
+        return mock.Mock()
+
+    plan.plan.cache_clear()
+    try:
+        with mock.patch.object(cuda_launch, "_load", compile_only):
+            call(x)
+    finally:
+        plan.plan.cache_clear()
+    return cubins
+
+
+def machine_code(cubin):
+    """The executable sections of a 64-bit ELF file: the kernel and its subroutines."""
+    (table,), (count,) = struct.unpack_from("<Q", cubin, 0x28), struct.unpack_from("<H", cubin, 0x3C)
+    headers = struct.iter_unpack("<8xQ8xQQ24x", cubin[table : table + 64 * count])
+    return b"".join(cubin[offset : offset + size] for flags, offset, size in headers if flags & SHF_EXECINSTR)
+
+
+@functools.cache
+def find_disassembler():
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    return find_nvidia_binary_utility("nvdisasm") or shutil.which("nvdisasm")
+
+
+def disassemble(cubins, capability):
+    """Each named cubin's instructions, by address. nvdisasm starts slowly, so one run does them all."""
+    require(find_disassembler(), "the CUDA disassembler (nvidia-cuda-nvdisasm)")
+    sections = list(map(machine_code, cubins.values()))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "code")
+        path.write_bytes(b"".join(sections))
+        command = [find_disassembler(), "--binary", "SM{}{}".format(*capability), path]
+        listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    code = {int(line["address"], 16): decode(line) for line in LISTING_LINE.finditer(listing)}
+    spans = itertools.pairwise(itertools.accumulate(map(len, sections), initial=0))
+    return {
+        name: {address: code[address] for address in range(*span, INSTRUCTION_BYTES)}
+        for name, span in zip(cubins, spans, strict=True)
+    }
+
+
+def decode(line):
+    following, opcode = int(line["address"], 16) + INSTRUCTION_BYTES, line["opcode"]
+    if not opcode.startswith(("BRA", "EXIT", "RET")):
+        return Instruction(opcode, [following])
+    *conditions, target = line["operands"].split(",")
+    successors = [int(target, 16)] if opcode.startswith("BRA") else []
+    return Instruction(opcode, [*successors, following] if line["guard"] or conditions else successors)
+
+
+def matching(pattern, code):
+    return {address for address, (opcode, _) in code.items() if pattern.match(opcode)}
+
+
+@functools.cache
+def kernels_of_each_kind(capability):
+    """By kind, and position among the kernels of that call."""
+    cubins = {
+        (kind, position): cubin
+        for kind, (dtype, call) in KINDS.items()
+        for position, cubin in enumerate(compile_cubins(call, dtype, capability))
+    }
+    assert {kind for kind, _ in cubins} == set(KINDS)
+    return disassemble(cubins | {"offender": link(OFFENDER, capability)}, capability)
+
+
+def kernels_with(pattern, capability):
+    return {name for name, code in kernels_of_each_kind(capability).items() if matching(pattern, code)}
+
+
+@each_capability
+def test_loads_and_stores_are_128_bits_wide(capability):
+    wide = kernels_with(WIDE_LOAD, capability) & kernels_with(WIDE_STORE, capability)
+    assert set(kernels_of_each_kind(capability)) - wide == {"offender"}
+
+
+@each_capability
+def test_nothing_spills_to_local_memory(capability):
+    assert kernels_with(LOCAL_ACCESS, capability) == {"offender"}
+
+
+@each_capability
+def test_only_float64_kernels_compute_in_float64(capability):
+    assert kernels_with(FLOAT64_ARITHMETIC, capability) == {("float64", 0)}
+
+
+@each_capability
+def test_sums_use_no_atomics(capability):
+    """The order of atomic additions, and so the bits of their sum, would change from run to run."""
+    assert kernels_with(FLOAT_ATOMIC, capability) == {"offender"}
+
+
+def instructions_per_byte(code):
+    """On the path of whole vectors: all that can come before a 128-bit access. Branches count both ways."""
+    accesses = matching(WIDE_LOAD, code) | matching(WIDE_STORE, code)
+    path, size = set(accesses), 0
+    while size < len(path):
+        size = len(path)
+        for address in reversed(code):
+            if path.intersection(code[address].successors):
+                path.add(address)
+    return sum(code[address].opcode != "NOP" for address in path) / (16 * len(accesses))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32])
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+def test_kernels_stay_memory_bound_on_an_h100(dtype, backward):
+    def compile_op(op):
+        method, count = op.backward if backward else op, len(op.inputs) + backward
+        (cubin,) = compile_cubins(lambda x: method(*[x] * count), dtype, H100)
+        return cubin
+
+    gelus = [ga.gelu.bind(approximate=form) for form in ("tanh", "sigmoid")]
+    cubins = {str(op): compile_op(op) for op in (*ga.activations.values(), *gelus, ga.swiglu, ga.geglu)}
+    costs = {name: instructions_per_byte(code) for name, code in disassemble(cubins, H100).items()}
+    assert {name: cost for name, cost in costs.items() if cost > INSTRUCTIONS_PER_BYTE} == {}
