@@ -12,6 +12,8 @@ from gpuact.elementwise import Activation
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_LEGEND_WIDTH, _KEY_WIDTH = 110, 8  # in characters
+
 
 def plot(*ops: Activation | str, span: tuple[float, float] = (-4.0, 4.0)) -> Figure:
     """Draw the values and derivatives of `ops` for x within `span`, and return the Matplotlib figure.
@@ -31,15 +33,15 @@ def plot(*ops: Activation | str, span: tuple[float, float] = (-4.0, 4.0)) -> Fig
 
     x = np.linspace(*span, 1001)
     curves = [(str(op), op(x), op.backward(x, np.ones_like(x))) for op in map(as_activation, ops)]
-    figure, (values, slopes) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
+    figure, (values, slopes) = plt.subplots(1, 2, figsize=(9, 3.7), layout="constrained")
     for label, value, slope in curves:
         values.plot(x, value, label=label)
         slopes.plot(x, slope, label=label)
     for axes, title in (values, "value"), (slopes, "derivative"):
         axes.set(title=title, xlabel="x", xlim=span)
         axes.grid(alpha=0.3)
-    # Handing the lines over keeps a name that starts with an underscore in the legend.
-    values.legend(handles=list(values.lines), frameon=False)
+    columns = max(1, _LEGEND_WIDTH // max(len(label) + _KEY_WIDTH for label, *_ in curves))
+    figure.legend(handles=list(values.lines), loc="outside lower center", ncols=columns, frameon=False)
     if "inline" in plt.get_backend():
         plt.close(figure)  # or a notebook shows it twice: as an open figure, and as the cell's value
     return figure
