@@ -4,7 +4,6 @@ import ctypes
 import functools
 import importlib.util
 import os
-import shutil
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -67,7 +66,6 @@ def load_cupy():
     if has_gpu():
         require(importlib.util.find_spec("cupy"), "CuPy")
         return importlib.import_module("cupy")
-    require(shutil.which("cc"), "a C compiler for the PTX emulator")
     return importlib.import_module("tests.emulator").install()
 
 

@@ -105,8 +105,7 @@ def elu(x, alpha=1.0):
 
 
 def celu(x, alpha=1.0):
-    value, slope = elu(x / alpha)
-    return alpha * value, slope
+    return where(x > 0, x, alpha * expm1(x / alpha)), where(x > 0, 1, exp(x / alpha))
 
 
 def selu(x, alpha=1.6732632423543772, scale=1.0507009873554805):

@@ -1,5 +1,7 @@
 """Kinks, infinities, NaN, and the inputs that other libraries are known to get wrong."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from numpy import inf, nan
@@ -71,6 +73,16 @@ def test_a_relu_passes_even_subnormals_through_exactly(backend, op, dtype):
     smallest = np.arange(1, 2000, dtype=f"u{np.dtype(dtype).itemsize}").view(dtype)
     x = np.concatenate([smallest, cast(np.linspace(0.1, 5.9, 500), dtype)])
     assert_identical(backend.call(op, x), x)
+
+
+@pytest.mark.parametrize(
+    ("op", "params"),
+    [(ga.softplus, {"beta": 1e60}), (ga.silu, {"beta": 1e60}), (ga.celu, {"alpha": 1e-60})],
+    ids=str,
+)
+def test_a_parameter_beyond_float32_is_refused_or_gives_no_nan(op, params):
+    with contextlib.suppress(ValueError):
+        assert np.isfinite(op(np.float32([-1, 0, 1]), **params)).all()
 
 
 @pytest.mark.parametrize(
