@@ -37,7 +37,7 @@ def store(space, count, dtype):
     return Operation(function, ADDRESS + [dtype] * count, needs_threads=True)
 
 
-@opcode(rf"(?:atom|red)(?:\.relaxed)?(?:\.gpu)?(?:\.global)?\.(and|or|xor|add|min|max){INTEGER}")
+@opcode(rf"(?:atom|red)(?:\.relaxed)?(?:\.gpu|\.sys)?(?:\.global)?\.(and|or|xor|add|min|max){INTEGER}")
 def atomic(name, dtype):
     def function(threads, base, offset, values):
         memory = threads.batch.memory["global"]
