@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from gpuact import recycling
 from gpuact.kernels.cpu_entry import LARGE_BYTES
 from gpuact.kernels.cpu_launch import CpuLauncher
 from gpuact.kernels.plan import Launcher, Shape, memory_order
@@ -61,6 +63,10 @@ class Host(Backend):
 
     def launcher(self, arrays: Sequence[Array]) -> Launcher:
         return _STREAMING if arrays[0].nbytes >= LARGE_BYTES else _CACHED
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> Array:
+        is_large = math.prod(shape) * dtype.itemsize >= LARGE_BYTES
+        return recycling.empty(shape, dtype) if is_large else np.empty(shape, dtype)
 
     def address(self, array: Array) -> int:
         return array.ctypes.data

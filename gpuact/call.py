@@ -64,7 +64,9 @@ class Call:
             return None
         array = np.asarray(value)
         if array.dtype.kind not in "iu" and array.dtype.type not in _NATIVE:
-            raise TypeError(f"{name} is a {type(value).__name__} of {array.dtype}; pass real numbers")
+            raise TypeError(
+                f"{name} converts to dtype {array.dtype}; pass real numbers or an array of floats"
+            )
         with np.errstate(all="ignore"):
             return self.backend.as_current(self.backend.library.asarray, array.astype(self.origin.dtype))
 

@@ -13,7 +13,7 @@ from numpy import ndarray
 
 from gpuact.custom import CustomActivation
 from gpuact.elementwise import Activation
-from gpuact.names import get
+from gpuact.names import as_activation
 
 BUILT_IN_BOUNDS = {"forward": 4, "backward": 8}
 FORMULA_BOUNDS = {"forward": 32, "backward": 64}
@@ -114,16 +114,6 @@ def check(op: Activation | str) -> Report:
             for direction, bound in (FORMULA_BOUNDS if is_custom else BUILT_IN_BOUNDS).items()
         ]
     return Report(op, tuple(measurements))
-
-
-def as_activation(op: object) -> Activation:
-    op = get(op) if isinstance(op, str) else op
-    if not isinstance(op, Activation):
-        raise TypeError(
-            f"op is {op!r}, which is not an elementwise activation; "
-            "pass one of ga.activations, its name, or a formula decorated with @ga.activation"
-        )
-    return op
 
 
 def _curve(op: Activation, direction: str) -> Callable[[ndarray], ndarray]:

@@ -12,7 +12,7 @@ import numpy as np
 from gpuact.backend import Array, Backend
 from gpuact.kernels import cpu_entry, cpu_launch, forms
 from gpuact.kernels.plan import Shape, dense_strides, memory_order, plan
-from gpuact.kernels.spec import BIT, FLOATS, Recipe
+from gpuact.kernels.spec import BIT, FLOATS, Recipe, compute_type
 
 _WORD = np.dtype(np.int32)
 
@@ -72,7 +72,7 @@ def run(
     if not math.prod(inputs[0].shape):
         for total in outputs:
             if math.prod(total.shape):
-                total[...] = 0
+                run(backend, COPY, [backend.library.zeros(total.shape, compute_type(total.dtype))], [total])
         return
     arrays = [operand.words if type(operand) is Mask else operand for operand in operands]
     layouts = [(operand.dtype, operand.shape, operand.strides) for operand in operands]

@@ -38,13 +38,7 @@ class FusedOp(Op):
             return super()._checked_value(name, value)
         from gpuact import names  # which imports the ops that are built from this class
 
-        activation = names.get(value) if isinstance(value, str) else value
-        if not isinstance(activation, Activation):
-            raise TypeError(
-                f"activation is {value!r}; pass an elementwise op or its name, "
-                "or put @gpuact.activation on your function"
-            )
-        return activation
+        return names.as_activation(value)
 
     @property
     def _activation(self) -> Activation:

@@ -101,16 +101,21 @@ def _product(call: Call, x: Array, w: Array, place: Array | None = None) -> Arra
 
 
 def _matmul(call: Call, left: Array, right: Array, shape: tuple[int, ...], place: Array | None) -> Array:
-    if place is None or place.dtype != left.dtype or not place.flags.c_contiguous:
+    if place is None or not (_suits_blas(call, place) and place.flags.c_contiguous):
         place = call.backend.empty(shape, left.dtype)
     with np.errstate(all="ignore"):
         call.backend.library.matmul(left, right, out=place.reshape(left.shape[0], right.shape[1]))
     return place
 
 
+def _suits_blas(call: Call, array: Array) -> bool:
+    is_packed = array.flags.c_contiguous or array.flags.f_contiguous
+    is_aligned = call.backend.address(array) % array.itemsize == 0
+    return array.dtype == call.backend.matmul_type(call.origin.dtype) and is_packed and is_aligned
+
+
 def _matrix(call: Call, array: Array) -> Array:
     """`array` as rows, in a dtype that the library multiplies quickly."""
-    dtype = call.backend.matmul_type(Like.of(array).dtype)
-    if array.dtype != dtype:
-        array = engine.copy(call.backend, array, dtype)
+    if not _suits_blas(call, array):
+        array = engine.copy(call.backend, array, call.backend.matmul_type(call.origin.dtype))
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])

@@ -6,6 +6,7 @@ import difflib
 from typing import Any
 
 from gpuact import builtin, layers, parameters
+from gpuact.elementwise import Activation
 from gpuact.op import Op
 
 _OURS: dict[str, Op] = {
@@ -55,3 +56,13 @@ def get(name: str, dialect: str | None = None) -> Any:
         (nearest,) = difflib.get_close_matches(name.lower(), ops, n=1, cutoff=0)
         raise ValueError(f"no activation is named {name!r}; did you mean {nearest!r}?")
     return ops[name.lower()]
+
+
+def as_activation(given: object) -> Activation:
+    activation = get(given) if isinstance(given, str) else given
+    if not isinstance(activation, Activation):
+        raise TypeError(
+            f"the activation {given!r} is not an elementwise op; pass one, or its name, "
+            "or put @gpuact.activation on your function"
+        )
+    return activation

@@ -12,6 +12,8 @@ import numpy as np
 from gpuact.kernels.spec import BFLOAT16
 from gpuact.tracing import Traced
 
+_LARGEST = float(np.finfo(np.float32).max)
+
 
 def require_known(op: str, given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
@@ -28,8 +30,10 @@ def number(name: str, value: Any, *, may_be_infinite: bool = False) -> Any:
         value = value[()]
     if isinstance(value, bool) or not isinstance(value, (numbers.Real, BFLOAT16.type)):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a real number")
-    if math.isnan(value) or (math.isinf(value) and not may_be_infinite):
-        raise ValueError(f"{name} is {value}; pass a {'' if may_be_infinite else 'finite '}number")
+    if math.isnan(value):
+        raise ValueError(f"{name} is NaN; pass a number")
+    if abs(float(value)) > _LARGEST and not may_be_infinite:
+        raise ValueError(f"{name} is {value}; pass a number that is finite in float32")
     return float(value)
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpuact.checking import as_activation
 from gpuact.elementwise import Activation
+from gpuact.names import as_activation
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -152,9 +152,11 @@ def _lend_to_cupy(device: Any) -> Iterator[None]:
             cupy.cuda.UnownedMemory(owner.data_ptr(), size, owner, device.index), 0
         )
 
-    with (
-        torch.cuda.device(device),
-        foreign_stream(torch.cuda.current_stream(device).cuda_stream),
-        cupy.cuda.using_allocator(allocate),
-    ):
-        yield
+    with torch.cuda.device(device), cupy.cuda.using_allocator(allocate):
+        # Leaving a `with stream:` would forget a stream that the caller had chosen with use().
+        previous = cupy.cuda.get_current_stream()
+        foreign_stream(torch.cuda.current_stream(device).cuda_stream).use()
+        try:
+            yield
+        finally:
+            previous.use()

@@ -15,8 +15,8 @@ _LOGIC = {"bitwise_and", "bitwise_or", "invert"}
 _LONGEST_PRODUCT = 64
 
 _ALLOWED = (
-    "use arithmetic, comparisons, &, |, ~, gpuact's activations, and NumPy's exp, expm1, log, log1p, tanh, "
-    "sqrt, square, abs, sin, cos, minimum, maximum, clip and where"
+    "use arithmetic, comparisons, &, |, ~, gpuact's activations (such as sigmoid and gelu), and NumPy's "
+    "exp, expm1, log, log1p, tanh, sqrt, square, abs, sin, cos, minimum, maximum, clip and where"
 )
 
 
@@ -85,7 +85,7 @@ class Traced:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Traced:
         if ufunc.__name__ not in RULES:
-            _refuse(f"np.{ufunc.__name__}")
+            _refuse(f"the ufunc {ufunc.__name__}")
         if method != "__call__" or options:
             _refuse(f"methods or options of np.{ufunc.__name__}", "call it plainly")
         return self.record(ufunc.__name__, *operands)

@@ -61,10 +61,9 @@ def folding(variant: Variant, axis: int) -> Any:
         if index < size:
             addresses, totals = locate(addresses, index, divisors, strides), no_totals
             position = divide(divide(index, divisors[0])[0] if axis else index, divisors[axis])[1]
-            while position < end:
+            for _ in range(divide(end - 1 - position, divisors[axis])[0] + 1):
                 totals = fold_pack(totals, addresses, numbers)
                 addresses = advance(addresses, hop, 1)
-                position += divisors[axis][0]
             store_totals(addresses, totals)
 
     return kernel
@@ -82,28 +81,24 @@ def rowwise(variant: Variant) -> Any:
         addresses: Any, numbers: Any, rows: int, divisors: Any, strides: Any, columns: int, team_bits: int
     ) -> None:
         team, row = 1 << team_bits, cuda.grid(1) >> team_bits
-        addresses = locate(addresses, row, divisors, strides)
-        origin = (cuda.threadIdx.x >> team_bits) * inputs * columns
-        # Threads past the last row still take part in shuffles and barriers.
-        start = (cuda.threadIdx.x & team - 1) * lanes if row < rows else columns
-        column = start
-        while column < columns:
-            stash(addresses, column, origin, columns)
-            column += team * lanes
-        known = numbers + first(addresses, numbers, start, origin, columns, team)
+        addresses, member = locate(addresses, row, divisors, strides), cuda.threadIdx.x & team - 1
+        # Threads past the last row have no packs, but still take part in shuffles and barriers.
+        packs = (columns // lanes - member + team - 1) >> team_bits if row < rows else 0
+        share = member * lanes, team * lanes, (cuda.threadIdx.x >> team_bits) * inputs * columns, columns
+        for pack in range(packs):
+            stash(addresses, share, pack)
+        known = numbers + first(addresses, numbers, share, packs, team)
         if has_two_stages:
-            known = known + last(addresses, known, start, origin, columns, team)
-        column = start
-        while column < columns:
-            finish((), addresses, known, column, origin, columns)
-            column += team * lanes
+            known = known + last(addresses, known, share, packs, team)
+        for pack in range(packs):
+            finish((), addresses, known, share, pack)
 
     return kernel
 
 
 def _reduce_row(stage: Variant) -> Any:
     fold_pack, merge = cuda_steps.use_stashed_pack(stage), cuda_steps.merge(stage)
-    lanes, no_totals, real = stage.lanes, stage.no_totals, from_dtype(stage.spec.compute)
+    no_totals, real = stage.no_totals, from_dtype(stage.spec.compute)
 
     @cuda.jit(device=True)
     def across_warp(total: float, width: int) -> float:
@@ -125,11 +120,10 @@ def _reduce_row(stage: Variant) -> Any:
         return total
 
     @cuda.jit(device=True)
-    def reduce_row(addresses: Any, known: Any, column: int, origin: int, columns: int, team: int) -> Any:
+    def reduce_row(addresses: Any, known: Any, share: Any, packs: int, team: int) -> Any:
         totals = no_totals
-        while column < columns:
-            totals = fold_pack(totals, addresses, known, column, origin, columns)
-            column += team * lanes
+        for pack in range(packs):
+            totals = fold_pack(totals, addresses, known, share, pack)
         for _ in range(len(totals)):
             totals = totals[1:] + (across_team(totals[0], team),)  # noqa: RUF005
         return totals

@@ -22,7 +22,7 @@ from gpuact.kernels.plan import Launch, Loop, Shape, plan
 _MAX_THREADS = 1024
 _PACKS_PER_ROW_THREAD = 4
 _MAX_DYNAMIC_SHARED_SIZE = 8  # a CUfunction_attribute
-_STATIC_SHARED_BYTES = 1024  # room for the totals of the warps
+_STATIC_SHARED_BYTES = 2048  # room for the totals of the warps, and for the driver's own use
 
 _tuning = {"threads": 256, "vectors": 2}
 

@@ -87,49 +87,51 @@ def merge(variant: Variant) -> Any:
     return emit
 
 
-# A row in shared memory: the first input's elements, then the next input's.
+# A row in shared memory: the first input's elements, then the next input's. A thread's share of it is
+# its first column, the step to its next pack, where the row starts in shared memory, and the row's length.
 
 
-def _shared_places(builder: ir.IRBuilder, spec: Spec, slot: ir.Value, columns: ir.Value) -> Scalars:
-    module = builder.module
+def _places(
+    builder: ir.IRBuilder, spec: Spec, addresses: Scalars, share: Scalars, pack: ir.Value
+) -> tuple[Scalars, Scalars]:
+    """Where a pack lies in global memory, and in shared memory."""
+    (first, step, origin, columns), module = share, builder.module
     if "gpuact_rows" not in module.globals:
         rows = ir.GlobalVariable(module, ir.ArrayType(I8, 0), "gpuact_rows", addrspace=SHARED)
         rows.linkage, rows.align = "external", 16
     base, itemsize = builder.ptrtoint(module.globals["gpuact_rows"], I64), I64(spec.storage.itemsize)
-    slots = [builder.add(slot, builder.mul(columns, I64(k))) for k in range(len(spec.inputs))]
-    return [builder.add(base, builder.mul(slot, itemsize)) for slot in slots]
+    column = builder.add(first, builder.mul(pack, step))
+    starts = [builder.add(origin, builder.mul(columns, I64(k))) for k in range(len(spec.inputs))]
+    shared = [builder.add(base, builder.mul(builder.add(start, column), itemsize)) for start in starts]
+    return along_row(builder, spec, addresses, column), shared
 
 
 def stash_pack(variant: Variant) -> Any:
-    """(addresses, column, origin, columns): copy one pack of each input into shared memory."""
+    """(addresses, share, pack): copy one pack of each input into shared memory."""
     spec, size = variant.spec, variant.lanes * variant.spec.storage.itemsize
 
     @instruction()
-    def emit(builder: ir.IRBuilder, addresses: Scalars, column: Any, origin: Any, columns: Any) -> None:
+    def emit(builder: ir.IRBuilder, addresses: Scalars, share: Scalars, pack: ir.Value) -> None:
         target = variant.target(builder)
-        places = _shared_places(builder, spec, builder.add(origin, column), columns)
-        for address, place in zip(along_row(builder, spec, addresses, column), places, strict=False):
-            words = target.load_words(address, size, max(4, spec.storage.itemsize), GLOBAL)
+        for source, place in zip(*_places(builder, spec, addresses, share, pack), strict=False):
+            words = target.load_words(source, size, max(4, spec.storage.itemsize), GLOBAL)
             target.store_words(place, words, SHARED)
 
     return emit
 
 
 def use_stashed_pack(variant: Variant) -> Any:
-    """(totals, addresses, known, column, origin, columns): `fold_pack`, from shared memory."""
+    """(totals, addresses, known, share, pack): `fold_pack`, from shared memory."""
     spec = variant.spec
 
     @instruction(returns=0)
     def emit(
-        builder: ir.IRBuilder, totals: Any, addresses: Any, known: Any, column: Any, origin: Any, columns: Any
+        builder: ir.IRBuilder, totals: Any, addresses: Any, known: Any, share: Any, pack: Any
     ) -> Scalars:
         target = variant.target(builder)
-        places = _shared_places(builder, spec, builder.add(origin, column), columns)
-        inputs = [
-            target.load(operand, place, SHARED) for operand, place in zip(spec.inputs, places, strict=True)
-        ]
-        terms = write(target, spec, along_row(builder, spec, addresses, column), inputs, known)
-        return _accumulate(target, spec, totals, terms)
+        addresses, places = _places(builder, spec, addresses, share, pack)
+        inputs = [target.load(operand, at, SHARED) for operand, at in zip(spec.inputs, places, strict=True)]
+        return _accumulate(target, spec, totals, write(target, spec, addresses, inputs, known))
 
     return emit
 

@@ -11,7 +11,7 @@ from gpuact.kernels.spec import Curve
 from gpuact.kernels.values import Value
 
 Number: TypeAlias = Any
-"""A finite parameter: a float to the caller, a `Value` inside the formula."""
+"""A parameter that is finite in float32: a float to the caller, a `Value` inside the formula."""
 
 Limit: TypeAlias = Any
 """A parameter that may also be infinite."""

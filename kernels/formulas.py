@@ -315,7 +315,7 @@ def hardtanh(x: Value, *, min_value: Limit = -1.0, max_value: Limit = 1.0) -> Cu
 # Linear on one side, exponential on the other
 
 
-@formula(requires=Rule("beta ≠ 0", lambda beta: beta != 0))
+@formula(requires=Rule("|beta| ≥ 1e-37", lambda beta: abs(beta) >= 1e-37))
 def softplus(x: Value, *, beta: Number = 1.0) -> Curve:
     """log(1 + exp(beta·x)) / beta, with no cut-over to x.
 
@@ -368,15 +368,17 @@ def _(y: Value, *, alpha: Number, scale: Number) -> Value:
     return where(y > 0, scale, elu.from_output(y, alpha=scale * alpha))
 
 
-@formula(requires=Rule("alpha ≠ 0", lambda alpha: alpha != 0))
+@formula(requires=Rule("|alpha| ≥ 1e-37", lambda alpha: abs(alpha) >= 1e-37))
 def celu(x: Value, *, alpha: Number = 1.0) -> Curve:
     """x above 0, else alpha·(exp(x / alpha) − 1).
 
     >>> ga.celu([-1.0, 2.0], alpha=2.0)
     array([-0.78693868,  2.        ])
     """
-    t = x / alpha
-    return where(x > 0, x, alpha * expm1(t)), where(x > 0, 1, exp(t))
+    t = at_most(x, 0) * ratio(1, alpha)
+    # With a negative alpha, exp(t) can overflow where the product does not.
+    value = x.target.where_rarely(t > 80, lambda: alpha * exp(0.5 * t) * exp(0.5 * t), alpha * expm1(t))
+    return where(x > 0, x, value), exp(t)
 
 
 # Shrinkage and plain powers
