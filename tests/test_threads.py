@@ -103,7 +103,7 @@ FORK = """
 
     def in_a_child(check):
         if not (child := os.fork()):
-            signal.alarm(100)  # a child that hangs must not outlive the test
+            signal.alarm(60)  # a child that hangs must not outlive the test
             os._exit(0 if check() else 1)
         return os.waitpid(child, 0)[1]
 """
@@ -121,6 +121,7 @@ def test_a_forked_child_runs_large_arrays():
 
 @needs_fork
 def test_forking_while_another_thread_compiles(tmp_path):
+    """The child would inherit any lock that the thread holds. That is a race, so it gets several chances."""
     script = """
     from numba.core import event
 
@@ -133,11 +134,15 @@ def test_forking_while_another_thread_compiles(tmp_path):
 
     compiling = threading.Event()
     event.register("numba:compile", Signal())
-    threading.Thread(target=ga.gelu, args=[np.ones(3)]).start()
-    assert compiling.wait(100)
-    print(in_a_child(lambda: ga.gelu(-50.0) == 0 and ga.relu(2.0) == 2))
+    for op in [ga.gelu, ga.relu, ga.tanh, ga.elu, ga.mish, ga.silu, ga.sigmoid, ga.softplus]:
+        compiling.clear()
+        (compiler := threading.Thread(target=op, args=[1.0])).start()
+        assert compiling.wait(60)
+        assert in_a_child(lambda: ga.cube(2.0) == 8) == 0
+        compiler.join()
+    print("no child hung")
     """
-    assert run_script(FORK + script, GPUACT_CACHE_DIR=tmp_path) == "0"
+    assert run_script(FORK + script, GPUACT_CACHE_DIR=tmp_path) == "no child hung"
 
 
 def test_calls_during_interpreter_exit():
