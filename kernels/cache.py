@@ -13,18 +13,16 @@ import types
 from collections.abc import Callable
 from pathlib import Path
 
-import llvmlite
+import llvmlite.binding
 import numba
 from numba.core.compiler_lock import global_compiler_lock
 from numba.misc.appdirs import user_cache_dir
 
 if sys.platform != "win32":
     # A child forked while another thread compiles would inherit a lock that nobody releases.
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
+    # A fork takes them in the opposite order, which is the order in which Numba does.
+    for lock in (llvmlite.binding.ffi.lib._lock._lock, global_compiler_lock):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 @functools.cache
