@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -46,10 +47,18 @@ class Backend(abc.ABC):
 
     def empty_like(self, shape: Shape, dtype: np.dtype, strides: Shape) -> Array:
         """A packed array whose axes lie in the same order as those of `strides`."""
-        order = memory_order(shape, strides)[::-1]
-        if order == tuple(range(len(shape))):
+        if (reordering := _reordering(shape, strides)) is None:
             return self.empty(shape, dtype)
-        return self.empty(tuple(shape[axis] for axis in order), dtype).transpose(*np.argsort(order).tolist())
+        return self.empty(reordering[0], dtype).transpose(*reordering[1])
+
+
+@functools.lru_cache(maxsize=512)
+def _reordering(shape: Shape, strides: Shape) -> tuple[Shape, list[int]] | None:
+    """The shape to allocate and the transposition that gives `shape`; None for C order."""
+    order = memory_order(shape, strides)[::-1]
+    if order == tuple(range(len(shape))):
+        return None
+    return tuple(shape[axis] for axis in order), np.argsort(order).tolist()
 
 
 class Host(Backend):

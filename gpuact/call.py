@@ -21,42 +21,36 @@ _DLPACK_CUDA = (2, 13)  # device and managed memory
 
 
 class Like(NamedTuple):
-    """The description of an array, without its memory."""
+    """An array's layout without its memory. The array itself serves wherever this does."""
 
     shape: Shape
     dtype: np.dtype
     strides: Shape
 
-    @classmethod
-    def of(cls, array: Array, shape: Shape | None = None) -> Like:
-        return cls(array.shape if shape is None else shape, _NATIVE[array.dtype.type], array.strides)
 
-
-class Origin(NamedTuple):
-    """The array that the others must match."""
-
-    name: str
-    backend: Backend
-    dtype: np.dtype
+Origin = tuple[str, Backend, np.dtype]
+"""The name, place and dtype of the array that the others must match."""
 
 
 class Call:
     """Turns inputs into arrays of one backend and dtype, then hands out checked places for the results."""
 
-    def __init__(self, inputs: dict[str, Any], out: Any, origin: Origin | None = None) -> None:
-        self._out, self._inputs, arrays = out, inputs, {}
-        for name, value in inputs.items():
-            if (adopted := _adopt(name, value)) is not None:
-                backend, arrays[name] = adopted
-                if origin is None:
-                    origin = Origin(name, backend, _NATIVE[arrays[name].dtype.type])
-                else:
-                    _match(name, backend, arrays[name], origin)
-        self.origin = origin or _origin_of(out[0] if isinstance(out, tuple) and out else out)
-        self.backend = self.origin.backend
-        self.arrays = [
-            arrays[name] if name in arrays else self._convert(name, v) for name, v in inputs.items()
-        ]
+    __slots__ = ("_inputs", "_names", "_out", "answer", "arrays", "backend", "dtype", "outs")
+
+    def __init__(self, names: Sequence[str], inputs: Sequence[Any], out: Any, origin: Origin | None = None) -> None:
+        self._names, self._inputs, self._out = names, inputs, out
+        self.arrays, plain_data = list(inputs), []
+        for k, value in enumerate(inputs):
+            if adopted := _adopt(names[k], value):
+                backend, self.arrays[k], dtype = adopted
+                origin = origin or (names[k], backend, dtype)
+                if backend is not origin[1] or dtype is not origin[2]:
+                    _refuse_mismatch(names[k], backend, dtype, origin)
+            else:
+                plain_data.append(k)
+        _, self.backend, self.dtype = origin or _origin_of(out[0] if isinstance(out, tuple) and out else out)
+        for k in plain_data:
+            self.arrays[k] = self._convert(names[k], inputs[k])
 
     def _convert(self, name: str, value: Any) -> Array | None:
         """Python numbers and lists take the dtype and the place of the arrays beside them."""
@@ -68,47 +62,51 @@ class Call:
                 f"{name} converts to dtype {array.dtype}; pass real numbers or an array of floats"
             )
         with np.errstate(all="ignore"):
-            return self.backend.as_current(self.backend.library.asarray, array.astype(self.origin.dtype))
+            return self.backend.as_current(self.backend.library.asarray, array.astype(self.dtype))
 
-    def results(self, *likes: Like | None) -> list[Array]:
-        """Arrays for the results: the caller's `out`, or new ones."""
-        given = self._given(len(likes))
-        results = [
-            self._result(name, out, like) for (name, out), like in zip(given.items(), likes, strict=True)
-        ]
-        self.outs = [result for result, out in zip(results, given.values(), strict=True) if out is not None]
-        for k, out in enumerate(self.outs):
-            if any(overlaps(self.backend, out, other) for other in self.outs[:k]):
+    def result(self, like: Like) -> Array:
+        """The array for the one result: the caller's `out`, or a new one."""
+        out = self._out
+        if out is None:
+            self.outs, self.answer = [], self._new(like)
+            return self.answer
+        name = "out"
+        for k, value in enumerate(self._inputs):
+            if value is out:
+                name = f"{self._names[k]}, which is written,"
+        self.outs, self.answer = [self._writable(name, out, like)], out
+        return self.outs[0]
+
+    def results(self, likes: Sequence[Like | None]) -> list[Array]:
+        """As `result`, for any number of them."""
+        if len(likes) == 1:
+            return [self.result(*likes)]  # type: ignore[arg-type]
+        given = (None,) * len(likes) if self._out is None else _require_tuple(self._out, len(likes))
+        self.outs, results, answer = [], [], []
+        for k, like in enumerate(likes):
+            if given[k] is None:
+                results.append(None if like is None else self._new(like))
+                answer.append(results[k])
+                continue
+            results.append(self._writable(f"out[{k}]", given[k], like))
+            answer.append(given[k])
+            if any(overlaps(self.backend, results[k], other) for other in self.outs):
                 raise ValueError("two arrays in out overlap; give each result its own memory")
-        answer = [result if out is None else out for result, out in zip(results, given.values(), strict=True)]
-        self.answer = answer[0] if len(answer) == 1 else tuple(answer)
+            self.outs.append(results[k])
+        self.answer = tuple(answer)
         return results
 
-    def _given(self, count: int) -> dict[str, Any]:
-        out = self._out
-        if count == 1:
-            # An in-place call names the input.
-            names = (f"{name} (which is written)" for name, value in self._inputs.items() if value is out)
-            return {"out" if out is None else next(names, "out"): out}
-        if out is not None and not isinstance(out, tuple):
-            raise TypeError(
-                f"out is a {type(out).__name__}; pass a tuple with a place for each of {count} results"
-            )
-        if out is not None and len(out) != count:
-            raise ValueError(
-                f"out has {len(out)} items; pass a tuple with a place for each of {count} results"
-            )
-        return {f"out[{k}]": out and out[k] for k in range(count)}
+    def _new(self, like: Like) -> Array:
+        return self.backend.empty_like(like.shape, _NATIVE[like.dtype.type], like.strides)
 
-    def _result(self, name: str, out: Any, like: Like | None) -> Array | None:
-        if out is None:
-            return like and self.backend.empty_like(*like)
+    def _writable(self, name: str, out: Any, like: Like | None) -> Array:
         if like is None:
             raise ValueError(f"{name} is for the gradient of an input that is None; pass None there too")
         if not (isinstance(out, np.ndarray) or is_cuda(out)):
             raise TypeError(f"{name} is a {type(out).__name__}; pass an array that can be written")
-        backend, array = _adopt(name, out)
-        _match(name, backend, array, self.origin._replace(name="the result", dtype=like.dtype))
+        backend, array, dtype = _adopt(name, out)
+        if backend is not self.backend or dtype.type is not like.dtype.type:
+            _refuse_mismatch(name, backend, dtype, ("the result", self.backend, _NATIVE[like.dtype.type]))
         require_shape(name, array, "the result", like.shape)
         if overlaps_itself(array.shape, array.strides, array.itemsize):
             raise ValueError(f"{name} overlaps itself, as a broadcast view does; pass a copy of it")
@@ -135,7 +133,7 @@ class Call:
 
     def preserved(self, array: Array | None) -> Array | None:
         """`array`, or a copy if this call's results will overwrite any of it."""
-        if array is not None and any(overlaps(self.backend, array, out) for out in self.outs):
+        if self.outs and array is not None and any(overlaps(self.backend, array, out) for out in self.outs):
             return engine.copy(self.backend, array)
         return array
 
@@ -153,7 +151,7 @@ def is_cuda(value: Any) -> bool:
 
 
 def _adopt(name: str, value: Any) -> Any:
-    """Where an array lives and a plain view of it; None for Python numbers and lists."""
+    """Where an array lives, a plain view of it and its dtype; None for Python numbers and lists."""
     backend: Backend = HOST
     if type(value) is np.ndarray:
         array = value
@@ -169,30 +167,37 @@ def _adopt(name: str, value: Any) -> Any:
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
     else:
         array = np.asarray(value)
-    if array.dtype.type not in _NATIVE:
+    if (dtype := _NATIVE.get(array.dtype.type)) is None:
         raise TypeError(
             f"{name} has dtype {array.dtype}; use float16, bfloat16, float32 or float64, "
             "for example with .astype(np.float32)"
         )
-    return backend, array
+    return backend, array, dtype
 
 
 def _origin_of(out: Any) -> Origin:
     """For inputs that are all Python numbers and lists."""
-    backend, array = _adopt("out", out) or (HOST, np.empty(0, FLOAT64))
-    return Origin("out", backend, _NATIVE[array.dtype.type])
+    backend, _, dtype = _adopt("out", out) or (HOST, None, FLOAT64)
+    return "out", backend, dtype
 
 
-def _match(name: str, backend: Backend, array: Array, origin: Origin) -> None:
-    if backend is not origin.backend:
-        error = TypeError if HOST in (backend, origin.backend) else ValueError
-        raise error(f"{name} is {backend} but {origin.name} is {origin.backend}; move them to one device")
-    dtype = _NATIVE[array.dtype.type]
-    is_wide_vector = name in _MAY_BE_FLOAT32 and dtype is FLOAT32 and origin.dtype.itemsize == 2
-    if dtype is not origin.dtype and not is_wide_vector:
-        raise TypeError(
-            f"{name} has dtype {dtype} but {origin.name} has {origin.dtype}; convert one with .astype()"
-        )
+def _refuse_mismatch(name: str, backend: Backend, dtype: np.dtype, origin: Origin) -> None:
+    """The one mismatch that passes is a float32 vector beside 16-bit arrays."""
+    other, other_backend, other_dtype = origin
+    if backend is not other_backend:
+        error = TypeError if HOST in (backend, other_backend) else ValueError
+        raise error(f"{name} is {backend} but {other} is {other_backend}; move them to one device")
+    if not (name in _MAY_BE_FLOAT32 and dtype is FLOAT32 and other_dtype.itemsize == 2):
+        raise TypeError(f"{name} has dtype {dtype} but {other} has {other_dtype}; convert one with .astype()")
+
+
+def _require_tuple(out: Any, count: int) -> tuple[Any, ...]:
+    advice = f"pass a tuple with a place for each of {count} results"
+    if not isinstance(out, tuple):
+        raise TypeError(f"out is a {type(out).__name__}; {advice}")
+    if len(out) != count:
+        raise ValueError(f"out has {len(out)} items; {advice}")
+    return out
 
 
 def _is_read_only(out: Any) -> bool:
@@ -221,4 +226,4 @@ def along(name: str, vector: Array, x: Array, axis: int) -> tuple[Any, ...]:
             f"{name} has shape {vector.shape} but x has shape {x.shape}; "
             f"pass a vector of {x.shape[axis]} for axis {axis}"
         )
-    return tuple(slice(None) if k == axis else None for k in range(x.ndim))
+    return (None,) * axis + (slice(None),) + (None,) * (x.ndim - axis - 1)

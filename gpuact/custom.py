@@ -51,7 +51,7 @@ class CustomActivation(Activation):
 
     def _tried(self) -> Self:
         """Report a mistake at the definition, unless the formula needs something that comes later."""
-        if REQUIRED not in self._params.values():
+        if not self._missing:
             with contextlib.suppress(NameError):
                 self._definition()
         return self
@@ -65,9 +65,8 @@ class CustomActivation(Activation):
     def _definition(self) -> Tape:
         steps: list[Step] = []
         x, arguments = Traced(steps, ("x",), varies=True), {}
+        self._require_parameters()
         for name, value in self._params.items():
-            if value is REQUIRED:
-                raise TypeError(f"{self.name} needs {name}=...")
             arguments[name] = (
                 Traced(steps, ("parameter", name)) if isinstance(value, (float, Traced)) else value
             )
@@ -80,7 +79,7 @@ class CustomActivation(Activation):
 
     @functools.cached_property
     def _tasks_of(self) -> Callable[[Tape], Memo]:
-        return functools.lru_cache(maxsize=4)(functools.partial(tasks, arguments=self._params))
+        return functools.lru_cache(maxsize=4)(functools.partial(tasks, arguments=self._params, may_flush=True))
 
     @property
     def _tasks(self) -> Memo:  # type: ignore[override]

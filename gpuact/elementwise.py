@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from gpuact import parameters
 from gpuact.backend import Array
-from gpuact.call import Call, Like, require_shape
+from gpuact.call import Call, require_shape
 from gpuact.engine import Mask, Memo, Task
 from gpuact.kernels import forms
 from gpuact.kernels.formula import BuiltIn, Rule
@@ -28,14 +28,14 @@ class Activation(ShapePreservingOp):
 
     def __call__(self, x: Array, *, out: Array | None = None, **params: Any) -> Array:
         op = self.bind(**params) if params else self
-        if type(x) is ndarray and (y := op._tasks[forms.forward].shortcut(out, x)) is not None:
+        if type(x) is ndarray and (y := op._tasks[forms.forward].shortcut((x,), out)) is not None:
             return y
         return op._dispatch("__call__", (x,), out)
 
     def backward(self, x: Array, dy: Array, *, out: Array | None = None, **params: Any) -> Array:
         """dy times the derivative at x."""
         op = self.bind(**params) if params else self
-        if type(x) is ndarray and (dx := op._tasks[forms.backward].shortcut(out, x, dy)) is not None:
+        if type(x) is ndarray and (dx := op._tasks[forms.backward].shortcut((x, dy), out)) is not None:
             return dx
         return op._dispatch("backward", (x, dy), out)
 
@@ -77,10 +77,11 @@ class Activation(ShapePreservingOp):
         return [mask.words for mask in masks], compute_gradients
 
 
-def tasks(formula: Formula, arguments: dict[str, Any]) -> Memo:
+def tasks(formula: Formula, arguments: dict[str, Any], may_flush: bool) -> Memo:
     numbers = {name: value for name, value in arguments.items() if isinstance(value, float)}
     choices = tuple((name, value) for name, value in arguments.items() if name not in numbers)
-    return Memo(lambda form: Task(Recipe(form, formula, choices, tuple(numbers)), list(numbers.values())))
+    recipe = Recipe(forms.forward, formula, choices, tuple(numbers), may_flush=may_flush)
+    return Memo(lambda form: Task(recipe._replace(form=form), list(numbers.values())))
 
 
 class BuiltInActivation(Activation):
@@ -117,7 +118,7 @@ class BuiltInActivation(Activation):
 
     @functools.cached_property
     def _tasks(self) -> Memo:  # type: ignore[override]
-        return tasks(*self._formula_and_arguments())
+        return tasks(*self._formula_and_arguments(), may_flush=not self._formula.piecewise)
 
     @property
     def _masks(self) -> int:
@@ -133,7 +134,7 @@ class BuiltInActivation(Activation):
             f"for y to fix the gradient, {self.name}.backward_from_output",
         )
         require_shape("dy", dy, "y", y.shape)
-        call.run(self._tasks[forms.backward_from_output], [y, dy], call.results(Like.of(y)))
+        call.run(self._tasks[forms.backward_from_output], [y, dy], [call.result(y)])
 
 
 def _require(rule: Rule | None, params: dict[str, Any], subject: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +11,11 @@ import numpy as np
 from gpuact.backend import Array, Backend
 from gpuact.kernels import cpu_entry, cpu_launch, forms
 from gpuact.kernels.plan import Shape, dense_strides, memory_order, plan
-from gpuact.kernels.spec import BIT, FLOATS, Recipe, compute_type
+from gpuact.kernels.spec import BIT, Recipe, compute_type
 
 _WORD = np.dtype(np.int32)
+_MOST_SHORTCUTS = 256
+_empty_like = np.empty_like.__wrapped__  # type: ignore[attr-defined]  # without the search for overrides
 
 
 class Memo(dict[Any, Any]):
@@ -33,21 +34,23 @@ class Task:
 
     def __init__(self, recipe: Recipe, numbers: Sequence[float] = ()) -> None:
         self.recipe, self.numbers = recipe, np.array(numbers, np.float64)
-        self._plain: dict[np.dtype, Callable[[tuple[Array, ...]], int]] = {}
+        self._shortcuts: dict[Any, Callable[[tuple[Array, ...]], int]] = {}
 
-    def shortcut(self, out: Array | None, *inputs: Array) -> Array | None:
+    def shortcut(self, inputs: tuple[Array, ...], out: Array | None, *, by_rows: bool = False) -> Array | None:
         """The one result for contiguous NumPy arrays. Given anything else, do nothing and return None."""
         x = inputs[0]
-        try:
-            enter = self._plain[x.dtype]
-        except KeyError:
-            if x.dtype not in FLOATS:
+        key = (x.dtype, x.shape) if by_rows else x.dtype
+        enter = self._shortcuts.get(key)
+        if enter is None:
+            job = cpu_launch.plain_job(self.recipe, x.dtype, len(inputs), x.shape if by_rows else None)
+            if job is None:
                 return None
-            job = cpu_launch.plain_job(self.recipe, x.dtype, len(inputs))
-            enter = self._plain[x.dtype] = functools.partial(cpu_entry.entry(), job, self.numbers)
+            if len(self._shortcuts) > _MOST_SHORTCUTS:
+                self._shortcuts.clear()
+            enter = self._shortcuts[key] = functools.partial(cpu_entry.entry(), job, self.numbers)
         if out is None:
-            out = np.empty_like(x)
-        return None if enter((*inputs, out)) else out
+            out = _empty_like(x)
+        return None if enter(inputs + (out,)) else out  # noqa: RUF005
 
 
 class Mask(NamedTuple):
@@ -68,19 +71,20 @@ def run(
     backend: Backend, task: Task, inputs: Sequence[Array], outputs: Sequence[Array], axis: int | None = None
 ) -> None:
     """Fill `outputs` over the first input's shape: see `plan`. Any overlap must be element for element."""
-    operands = (*inputs, *outputs)
-    if not math.prod(inputs[0].shape):
+    if 0 in inputs[0].shape:
         for total in outputs:
-            if math.prod(total.shape):
+            if 0 not in total.shape:
                 run(backend, COPY, [backend.library.zeros(total.shape, compute_type(total.dtype))], [total])
         return
-    arrays = [operand.words if type(operand) is Mask else operand for operand in operands]
-    layouts = [(operand.dtype, operand.shape, operand.strides) for operand in operands]
+    arrays, layouts = [], []
+    for operand in (*inputs, *outputs):
+        arrays.append(operand.words if type(operand) is Mask else operand)
+        layouts.append((operand.dtype, operand.shape, operand.strides))
     passes, scratch = plan(backend.launcher(arrays), task.recipe, len(inputs), axis, *layouts)
     for size, dtype in scratch:
         arrays.append(backend.empty((size,), dtype))
-    for launch, positions in passes:
-        launch(task.numbers, tuple([arrays[position] for position in positions]))
+    for launch, pick in passes:
+        launch(task.numbers, pick(arrays))
 
 
 COPY = Task(Recipe(forms.copy))

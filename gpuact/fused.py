@@ -68,7 +68,7 @@ class BiasAct(FusedOp):
 
     def _result(self, x: Array, bias: Array) -> Like:
         self._index(x, bias)
-        return Like.of(x)
+        return x
 
     def _compute(self, call: Call, y: Array, x: Array, bias: Array) -> None:
         call.run(self._activation._tasks[forms.biased], [x, bias[self._index(x, bias)]], [y])
@@ -96,8 +96,8 @@ class Gated(FusedOp):
 
     def __call__(self, gate: Array, up: Array, *, out: Array | None = None, **params: Any) -> Array:
         op = self.bind(**params) if params else self
-        if type(gate) is ndarray and op._activation is not REQUIRED:
-            y = op._activation._tasks[forms.gated].shortcut(out, gate, up)
+        if type(gate) is ndarray and not op._missing:
+            y = op._activation._tasks[forms.gated].shortcut((gate, up), out)
             if y is not None:
                 return y
         return op._dispatch("__call__", (gate, up), out)
@@ -116,7 +116,7 @@ class Gated(FusedOp):
 
     def _result(self, gate: Array, up: Array) -> Like:
         require_shape("up", up, "gate", gate.shape)
-        return Like.of(gate)
+        return gate
 
     def _compute(self, call: Call, y: Array, gate: Array, up: Array) -> None:
         call.run(self._activation._tasks[forms.gated], [gate, up], [y])
@@ -127,7 +127,7 @@ class Gated(FusedOp):
 
 class Glu(UnaryOp):
     _FORWARD, _BACKWARD = (
-        Task(Recipe(form, formulas.sigmoid)) for form in (forms.gated, forms.gated_backward)
+        Task(Recipe(form, formulas.sigmoid, may_flush=True)) for form in (forms.gated, forms.gated_backward)
     )
 
     def _gate_and_up(self, x: Array) -> list[Array]:
@@ -140,7 +140,7 @@ class Glu(UnaryOp):
         return [x[(slice(None),) * axis + (part,)] for part in (slice(half, None), slice(half))]
 
     def _result(self, x: Array) -> Like:
-        return Like.of(self._gate_and_up(x)[0])
+        return self._gate_and_up(x)[0]
 
     def _compute(self, call: Call, y: Array, x: Array) -> None:
         call.run(self._FORWARD, self._gate_and_up(x), [y])
@@ -181,7 +181,7 @@ class PRelu(Op):
 
     def _result(self, x: Array, weight: Array) -> Like:
         self._laid_over(x, weight)
-        return Like.of(x)
+        return x
 
     def _compute(self, call: Call, y: Array, x: Array, weight: Array) -> None:
         call.run(self._FORWARD, [x, self._laid_over(x, weight)], [y])

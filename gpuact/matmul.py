@@ -46,7 +46,7 @@ class Dense(FusedOp):
         if b is not None and b.shape != w.shape[1:]:
             raise ValueError(f"b has shape {b.shape} but w has {w.shape}; pass a vector of {w.shape[1]}")
         shape = (*x.shape[:-1], w.shape[1])
-        return Like.of(x)._replace(shape=shape, strides=dense_strides(shape, range(len(shape))[::-1], 1))
+        return Like(shape, x.dtype, dense_strides(shape, range(len(shape))[::-1], 1))
 
     def _epilogue(self, b: Array | None) -> tuple[Op, list[Array]]:
         """The op that follows the matmul, and its inputs after the product."""
@@ -111,11 +111,11 @@ def _matmul(call: Call, left: Array, right: Array, shape: tuple[int, ...], place
 def _suits_blas(call: Call, array: Array) -> bool:
     is_packed = array.flags.c_contiguous or array.flags.f_contiguous
     is_aligned = call.backend.address(array) % array.itemsize == 0
-    return array.dtype == call.backend.matmul_type(call.origin.dtype) and is_packed and is_aligned
+    return array.dtype == call.backend.matmul_type(call.dtype) and is_packed and is_aligned
 
 
 def _matrix(call: Call, array: Array) -> Array:
     """`array` as rows, in a dtype that the library multiplies quickly."""
     if not _suits_blas(call, array):
-        array = engine.copy(call.backend, array, call.backend.matmul_type(call.origin.dtype))
+        array = engine.copy(call.backend, array, call.backend.matmul_type(call.dtype))
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])

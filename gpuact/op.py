@@ -16,6 +16,8 @@ from gpuact.pullback import Pullback
 
 REQUIRED = inspect.Parameter.empty
 
+_HOOKS = {"__call__": "_forward"} | {name: f"_{name}" for name in ("backward", "backward_from_output", "vjp")}
+
 
 class Op(abc.ABC):
     """An operation with fixed parameters. Call it, or use its methods."""
@@ -39,6 +41,10 @@ class Op(abc.ABC):
         return MappingProxyType(
             {name: value for name, value in self._params.items() if value is not REQUIRED}
         )
+
+    @functools.cached_property
+    def _missing(self) -> list[str]:
+        return [name for name, value in self._params.items() if value is REQUIRED]
 
     def bind(self, **params: Any) -> Self:
         """The same op with these parameters fixed."""
@@ -110,13 +116,15 @@ class Op(abc.ABC):
         """Run the public `method`, which the hook of that name carries out on checked arrays."""
         if adapter := frameworks.adapter_for(values, out):
             return adapter(self, method, values, out)
-        for name, value in self._params.items():
-            if value is REQUIRED:
-                raise TypeError(f"{self.name} needs {name}=...")
-        call = Call(dict(zip(self._argument_names(method), values, strict=False)), out)
-        hook = self._forward if method == "__call__" else getattr(self, f"_{method}")
+        self._require_parameters()
+        call = Call(self._argument_names(method), values, out)
+        hook = getattr(self, _HOOKS[method])
         pullback = call.backend.as_current(hook, call, *call.arrays)
         return call.answer if pullback is None else (call.answer, pullback)
+
+    def _require_parameters(self) -> None:
+        if self._missing:
+            raise TypeError(f"{self.name} needs {self._missing[0]}=...")
 
     def _argument_names(self, method: str) -> tuple[str, ...]:
         return ("y", "dy") if method == "backward_from_output" else (*self.inputs, "dy")
@@ -147,30 +155,16 @@ class Op(abc.ABC):
         return kept, self._compute_gradients
 
     def _forward(self, call: Call, *inputs: Any) -> None:
-        self._compute(call, *call.results(self._result(*inputs)), *inputs)
+        self._compute(call, call.result(self._result(*inputs)), *inputs)
 
     def _backward(self, call: Call, *inputs_and_dy: Any) -> None:
         *inputs, dy = inputs_and_dy
         require_shape("dy", dy, "the output", self._result(*inputs).shape)
-        self._compute_gradients(call, call.results(*_gradients_like(inputs)), *inputs_and_dy)
+        self._compute_gradients(call, call.results(inputs), *inputs_and_dy)
 
     def _vjp(self, call: Call, *inputs: Any) -> Pullback:
-        (y,) = call.results(self._result(*inputs))
-        kept, compute = self._compute_and_keep(call, y, *inputs)
-        extra = [array for array in kept if not any(array is given for given in inputs)]
-        origin = call.origin._replace(name="the output")
-        return Pullback(
-            compute,
-            tuple(kept),
-            sum(array.nbytes for array in extra),
-            origin,
-            y.shape,
-            _gradients_like(inputs),
-        )
-
-
-def _gradients_like(inputs: Sequence[Array | None]) -> list[Like | None]:
-    return [None if array is None else Like.of(array) for array in inputs]
+        y = call.result(self._result(*inputs))
+        return Pullback(call, inputs, y, *self._compute_and_keep(call, y, *inputs))
 
 
 class UnaryOp(Op):
@@ -200,4 +194,4 @@ class ShapePreservingOp(UnaryOp):
         return self.backward(x, dy, out=dy, **params)
 
     def _result(self, x: Array) -> Like:
-        return Like.of(x)
+        return x

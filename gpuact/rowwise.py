@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
+
+from numpy import ndarray
 
 from gpuact.backend import Array
 from gpuact.call import Call, Like, require_axis, require_shape
 from gpuact.engine import Task
 from gpuact.kernels.softmax import RowRecipes
 from gpuact.op import ShapePreservingOp
-
-_task = functools.cache(Task)
 
 
 class Softmax(ShapePreservingOp):
@@ -21,6 +22,17 @@ class Softmax(ShapePreservingOp):
         vars(self)["_recipes"] = recipes
         super().__init__(name, doc, {"axis": -1})
 
+    def _dispatch(self, method: str, values: tuple[Any, ...], out: Any) -> Any:
+        if type(values[0]) is ndarray and method != "vjp" and self._params["axis"] in (-1, values[0].ndim - 1):
+            result = self._tasks[method].shortcut(values, out, by_rows=True)
+            if result is not None:
+                return result
+        return super()._dispatch(method, values, out)
+
+    @functools.cached_property
+    def _tasks(self) -> dict[str, Task]:
+        return dict(zip(("__call__", "backward", "backward_from_output"), map(Task, self._recipes), strict=True))
+
     def _definition(self) -> object:
         return self._recipes
 
@@ -29,16 +41,16 @@ class Softmax(ShapePreservingOp):
 
     def _result(self, x: Array) -> Like:
         self._axis(x)
-        return Like.of(x)
+        return x
 
     def _compute(self, call: Call, y: Array, x: Array) -> None:
-        call.run(_task(self._recipes.forward), [x], [y], self._axis(x))
+        call.run(self._tasks["__call__"], [x], [y], self._axis(x))
 
     def _compute_gradients(self, call: Call, gradients: Sequence[Array], x: Array, dy: Array) -> None:
-        call.run(_task(self._recipes.backward), [x, dy], gradients, self._axis(x))
+        call.run(self._tasks["backward"], [x, dy], gradients, self._axis(x))
 
     def _compute_from_output(self, call: Call, gradients: Sequence[Array], y: Array, dy: Array) -> None:
-        call.run(_task(self._recipes.backward_from_output), [y, dy], gradients, self._axis(y))
+        call.run(self._tasks["backward_from_output"], [y, dy], gradients, self._axis(y))
 
     def _compute_and_keep(
         self, call: Call, y: Array, x: Array
@@ -48,4 +60,4 @@ class Softmax(ShapePreservingOp):
 
     def _backward_from_output(self, call: Call, y: Array, dy: Array) -> None:
         require_shape("dy", dy, "y", y.shape)
-        self._compute_from_output(call, call.results(self._result(y)), y, dy)
+        self._compute_from_output(call, [call.result(self._result(y))], y, dy)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -72,14 +71,14 @@ class _Forward(torch.autograd.Function):
             context.save_for_backward(
                 *(owners[id(a)] if id(a) in owners else _as_tensors(a) for a in pullback._kept)
             )
-        context.pullback = dataclasses.replace(pullback, _kept=())
+        context.pullback = pullback._keeping(())
         return result
 
     @staticmethod
     def backward(context: Any, dy: Any) -> tuple[Any, ...]:
         saved = context.saved_tensors
         with _on_torch_stream((dy,)):
-            pullback = dataclasses.replace(context.pullback, _kept=_each(saved, torch.Tensor, _as_array))
+            pullback = context.pullback._keeping(_each(saved, torch.Tensor, _as_array))
             gradients = _as_tensors(pullback(_as_array(dy)))
         if torch.is_grad_enabled():
             sources = [tensor for tensor in (dy, *saved) if tensor is not None]

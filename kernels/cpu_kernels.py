@@ -9,8 +9,9 @@ from llvmlite import ir
 from numba import types
 
 from gpuact.kernels import cpu_compiler
+from gpuact.kernels.cpu_memory import stack_space
 from gpuact.kernels.cpu_sweep import lanes, sweep
-from gpuact.kernels.cpu_target import Cpu, processor
+from gpuact.kernels.cpu_target import Cpu
 from gpuact.kernels.spec import Access, Spec
 from gpuact.kernels.steps import Scalars, advance, instruction, integers, reals
 from gpuact.kernels.target import I64
@@ -24,51 +25,56 @@ CHAIN = 64
 """The most terms that are added one after another within a row."""
 
 
+_MEMO_BYTES = 256 * 1024
+_reserve_memo = stack_space(_MEMO_BYTES + 64)
+
+
 def elementwise(spec: Spec, stream: bool) -> Kernel:
     (words, parameters), store_totals = _loaders(spec), _store_row_totals(spec)
-    apply = sweep(spec, processor().parts(spec.storage), stream)
+    apply = sweep(spec, stream=stream)
 
     def kernel(addresses_at: int, strides_at: int, numbers_at: int, rows: int, columns: int) -> None:
         addresses, strides, numbers = words(addresses_at), words(strides_at), parameters(numbers_at)
         for row in range(rows):
-            store_totals(addresses, apply(addresses, numbers, 0, columns, row == 0))
+            store_totals(addresses, apply(addresses, numbers, 0, columns, (row, 0, strides)))
             addresses = advance(addresses, strides, 1)
 
     return kernel
 
 
-def rowwise(spec: Spec, stream: bool) -> Kernel:
+def rowwise(spec: Spec, stream: bool, memo: bool) -> Kernel:
     """All the stages of a row while it is in the cache, then the map."""
-    (words, parameters), parts = _loaders(spec), processor().parts(spec.storage)
-    first, last = (_reduce_row(stage, parts) for stage in (spec.stages[0], spec.stages[-1]))
-    apply, has_two_stages = sweep(spec, parts, stream), len(spec.stages) == 2
+    (words, parameters), has_two_stages = _loaders(spec), len(spec.stages) == 2
+    # The next row is fetched during the last stage, which has the most arithmetic.
+    first, last = _reduce_row(spec.stages[0]), _reduce_row(spec.stages[-1], memo=memo, look_ahead=True)
+    apply = sweep(spec, stream=stream, memo=memo)
 
     def kernel(addresses_at: int, strides_at: int, numbers_at: int, rows: int, columns: int) -> None:
         addresses, strides, numbers = words(addresses_at), words(strides_at), parameters(numbers_at)
-        for _ in range(rows):
-            known = numbers + first(addresses, numbers, columns)
+        for row in range(rows):
+            known, context = numbers, (row, _reserve_memo(), strides)
             if has_two_stages:
-                known = known + last(addresses, known, columns)
-            apply(addresses, known, 0, columns, False)
+                known = known + first(addresses, known, columns, context)
+            apply(addresses, known + last(addresses, known, columns, context), 0, columns, context)
             addresses = advance(addresses, strides, 1)
 
     return kernel
 
 
-def _reduce_row(stage: Spec, parts: int) -> Any:
-    apply, block, combine = sweep(stage, parts), CHAIN * lanes(stage), stage.recipe.combine
+def _reduce_row(stage: Spec, **options: bool) -> Any:
+    apply, block, combine = sweep(stage, **options), CHAIN * lanes(stage), stage.recipe.combine
     nothing = (stage.compute.type(combine.value),) * len(stage.outputs)
 
     @instruction(returns=0)
     def merge(builder: ir.IRBuilder, ours: Scalars, theirs: Scalars) -> Scalars:
-        target = Cpu(builder, stage.storage, 1)
+        target = Cpu(builder, stage, 1)
         return [target.merge(a, b, combine) for a, b in zip(ours, theirs, strict=True)]
 
     @cpu_compiler.native(inline="always")
-    def reduce_row(addresses: Any, known: Any, columns: int) -> Any:
+    def reduce_row(addresses: Any, known: Any, columns: int, context: Any) -> Any:
         totals = nothing
         for start in range(0, columns, block):
-            totals = merge(totals, apply(addresses, known, start, min(start + block, columns), False))
+            totals = merge(totals, apply(addresses, known, start, min(start + block, columns), context))
         return totals
 
     return reduce_row
@@ -88,7 +94,7 @@ def _loaders(spec: Spec) -> tuple[Any, Any]:
 
     @instruction(returns=reals(spec, numbers))
     def parameters(builder: ir.IRBuilder, location: ir.Value) -> Scalars:
-        scalar = Cpu(builder, spec.storage, 1).scalar
+        scalar = Cpu(builder, spec, 1).scalar
         return [
             builder.fptrunc(number, scalar) for number in array(builder, location, ir.DoubleType(), numbers)
         ]
@@ -107,6 +113,8 @@ def _store_row_totals(spec: Spec) -> Any:
     return store
 
 
-def address(spec: Spec, stream: bool) -> int:
-    make = rowwise if spec.recipe.stages else elementwise
-    return cpu_compiler.build(make, spec, stream, signature=SIGNATURE).address
+def address(spec: Spec, columns: int, stream: bool) -> int:
+    if not spec.recipe.stages:
+        return cpu_compiler.build(elementwise, spec, stream, signature=SIGNATURE).address
+    memo = columns * spec.compute.itemsize <= _MEMO_BYTES
+    return cpu_compiler.build(rowwise, spec, stream, memo, signature=SIGNATURE).address

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuact.kernels import cpu_copy, cpu_kernels, cpu_threads
-from gpuact.kernels.cpu_entry import ANY_LENGTH, entry
+from gpuact.kernels.cpu_entry import C_ORDER, FORTRAN_ORDER, entry
+from gpuact.kernels.cpu_memory import FLUSHING_MODE, IEEE_MODE
 from gpuact.kernels.cpu_sweep import lanes
 from gpuact.kernels.cpu_tiles import BUFFER_BYTES, JOB
-from gpuact.kernels.plan import Launch, Loop
-from gpuact.kernels.spec import BIT, Operand, Recipe, Spec
+from gpuact.kernels.plan import Launch, Loop, Shape
+from gpuact.kernels.spec import BIT, FLOATS, Operand, Recipe, Spec
 
 _TILE_BYTES = 32 * 1024
 
@@ -45,11 +46,20 @@ class CpuLauncher(NamedTuple):
 
 
 @functools.lru_cache(maxsize=512)
-def plain_job(recipe: Recipe, dtype: np.dtype, inputs: int) -> np.ndarray:
-    """A job for `entry` that takes contiguous arrays of any shape, and declines all others."""
+def plain_job(recipe: Recipe, dtype: np.dtype, inputs: int, shape: Shape | None) -> np.ndarray | None:
+    """A job that `entry` runs if the arrays are contiguous and alike, and otherwise declines.
+
+    A map takes any shape. A recipe with stages runs along the last axis of `shape`.
+    """
+    if dtype not in FLOATS or (shape is not None and (not shape or 0 in shape)):
+        return None
+    columns, rows = (shape[-1], math.prod(shape[:-1])) if shape else (2**40, 1)
     spec = Spec(recipe, (Operand(dtype),) * inputs, (Operand(dtype),))
-    job = _job(Loop(spec, (2**40, 1), ((dtype.itemsize, 0),) * (inputs + 1)), stream=False)
-    job["columns"] = ANY_LENGTH
+    loop = Loop(spec, (columns, rows), ((dtype.itemsize, columns * dtype.itemsize),) * (inputs + 1))
+    if shape and not CpuLauncher().holds_row(loop):
+        return None
+    job = _job(loop, stream=False)
+    job["orders"], job["columns"] = (C_ORDER, columns) if shape else (C_ORDER | FORTRAN_ORDER, 0)
     return job
 
 
@@ -97,7 +107,7 @@ def _job(loop: Loop, stream: bool) -> np.ndarray:
     spec, (columns, rows, *planes), tile = loop.spec, loop.shape, _tile(loop)
     buffered, count = _buffered(loop), len(spec.operands)
     job = np.zeros((), JOB)
-    job["kernel"] = cpu_kernels.address(spec, stream and not buffered)
+    job["kernel"] = cpu_kernels.address(spec, columns, stream and not buffered)
     job["board"], job["inputs"], job["operands"] = cpu_threads.BOARD, len(spec.inputs), count
     job["axes"], job["columns"], job["rows"], job["planes"] = (
         len(loop.shape),
@@ -105,6 +115,7 @@ def _job(loop: Loop, stream: bool) -> np.ndarray:
         rows,
         math.prod(planes),
     )
+    job["float_mode"] = FLUSHING_MODE if spec.recipe.may_flush else IEEE_MODE
     job["tile_columns"], job["tile_rows"] = tile
     job["itemsize"], job["weight"] = spec.storage.itemsize, spec.compute.itemsize
     job["address_scales"][:count] = [operand.address_scale for operand in spec.operands]

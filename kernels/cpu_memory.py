@@ -106,6 +106,20 @@ def call_kernel(builder: ir.IRBuilder, kernel: Any, a: Any, b: Any, c: Any, rows
 
 
 @instruction(returns=types.int64)
+def swap_float_mode(builder: ir.IRBuilder, mode: ir.Value) -> ir.Value:
+    """Set x86's MXCSR and return what it was. Other processors have no penalty for subnormals."""
+    if not builder.module.triple.startswith("x86"):
+        return mode
+    old, new = cgutils.alloca_once(builder, I32), cgutils.alloca_once_value(builder, builder.trunc(mode, I32))
+    call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), old)
+    call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), new)
+    return builder.zext(builder.load(old), I64)
+
+
+IEEE_MODE, FLUSHING_MODE = 0x1FBF, 0x9FBF
+
+
+@instruction(returns=types.int64)
 def release_gil(builder: ir.IRBuilder) -> ir.Value:
     return builder.ptrtoint(call(builder, "PyEval_SaveThread", I8.as_pointer()), I64)
 

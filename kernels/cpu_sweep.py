@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from gpuact.kernels.cpu_target import Cpu, processor
 from gpuact.kernels.spec import Access, Spec
-from gpuact.kernels.steps import Scalars, along_row, instruction, read, reals, write
+from gpuact.kernels.steps import Scalars, along_row, instruction, moved, read, reals, write
 from gpuact.kernels.target import I64
 from gpuact.kernels.values import Value, where
 
@@ -18,25 +18,34 @@ _WORTH_ALIGNING = 512
 """Elements in a row, from which aligned stores repay one more partial step."""
 
 
-def sweep(spec: Spec, parts: int, stream: bool = False) -> Any:
-    """sweep(addresses, known, start, stop, is_first_row) covers those columns and returns the row totals."""
+def sweep(spec: Spec, *, stream: bool = False, memo: bool = False, look_ahead: bool = False) -> Any:
+    """sweep(addresses, known, start, stop, context) covers those columns and returns the row totals.
+
+    The context is the row's number in its tile, the address of its memo, and the distance to the next row.
+    """
     row_totals = sum(total.access is Access.ROW_TOTAL for total in spec.totals.values())
 
     @instruction(returns=reals(spec, row_totals))
     def emit(
-        builder: ir.IRBuilder, addresses: Scalars, known: Scalars, start: Any, stop: Any, is_first: Any
+        builder: ir.IRBuilder, addresses: Scalars, known: Scalars, start: Any, stop: Any, context: Any
     ) -> Any:
-        whole = Cpu(builder, spec.storage, parts, stream=stream)
+        row, memo_start, strides = context
+        whole = Cpu(builder, spec, processor().parts(spec.storage), stream=stream)
         nothing = whole.lift(spec.recipe.combine.value).parts
         running = [[cgutils.alloca_once_value(builder, part) for part in nothing] for _ in range(row_totals)]
 
         def step(target: Cpu, index: ir.Value) -> None:
             here = along_row(builder, spec, addresses, index)
+            if memo:
+                target.memo = builder.add(memo_start, builder.mul(index, I64(spec.compute.itemsize)))
+            if look_ahead and target is whole:
+                for operand, address in zip(spec.inputs, moved(builder, here, strides, I64(1)), strict=False):
+                    whole.prefetch(operand, address)
             terms = write(target, spec, here, read(target, spec, here), known)
             if row_totals:
                 _add_to_row_totals(target, spec, terms, running)
             else:
-                _add_to_column_totals(target, spec, terms, here, is_first)
+                _add_to_column_totals(target, spec, terms, here, builder.icmp_signed("==", row, I64(0)))
 
         _cover(whole, spec, addresses, start, stop, step)
         return [whole.total(_loaded(whole, slots), spec.recipe.combine) for slots in running]
@@ -59,7 +68,7 @@ def _cover(
         is_tail = builder.icmp_signed("==", rounds.index, I64(1))
         begin, end = builder.select(is_tail, tail, start), builder.select(is_tail, stop, head)
         with cgutils.for_range_slice(builder, begin, end, I64(whole.width)) as (index, _):
-            step(Cpu(builder, spec.storage, 1, count=builder.sub(end, index)), index)
+            step(Cpu(builder, spec, 1, count=builder.sub(end, index)), index)
         with cgutils.for_range_slice(builder, end, tail, I64(lanes)) as (index, _):
             step(whole, index)
     if whole.stream:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba.core.registry import cpu_target
 
-from gpuact.kernels.spec import BIT, Access, Combine, Operand, compute_type
+from gpuact.kernels.spec import BIT, Access, Combine, Operand, Spec, compute_type
 from gpuact.kernels.target import I1, I8, I16, I32, I64, Target, call, vector
 from gpuact.kernels.values import Value
 
@@ -18,6 +19,7 @@ class Processor(NamedTuple):
     avx512: bool
     fma: bool
     float16: bool
+    bfloat16: bool
 
     def width(self, storage: np.dtype) -> int:
         """Lanes in a register: at least 8, so that a register's mask fills whole bytes."""
@@ -34,7 +36,12 @@ def processor() -> Processor:
     triple, _, features = cpu_target.target_context.codegen().magic_tuple()
     has = set(features.split(","))
     is_arm = triple.startswith(("aarch64", "arm64"))
-    return Processor({"+avx512f", "+avx512bw"} <= has, is_arm or "+fma" in has, is_arm or "+f16c" in has)
+    return Processor({"+avx512f", "+avx512bw"} <= has, is_arm or "+fma" in has, is_arm or "+f16c" in has, "+avx512bf16" in has)
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
 
 
 def _suffix(kind: ir.VectorType) -> str:
@@ -44,16 +51,20 @@ def _suffix(kind: ir.VectorType) -> str:
 class Cpu(Target):
     """With `count`, only that many lanes touch memory. With `stream`, stores bypass the cache."""
 
+    memo: ir.Value | None = None
+    """The address at which `remember` keeps this step's values, if the row has such a place."""
+
     def __init__(
         self,
         builder: ir.IRBuilder,
-        storage: np.dtype,
+        spec: Spec,
         parts: int,
         count: ir.Value | None = None,
         stream: bool = False,
     ) -> None:
-        self.width, self.count, self.stream = processor().width(storage), count, stream
-        super().__init__(builder, storage, parts)
+        self.width, self.count, self.stream = processor().width(spec.storage), count, stream
+        super().__init__(builder, spec, parts)
+        self.has_tables = processor().avx512 and self.info.bits == 32
 
     def register(self, element: ir.Type) -> ir.Type:
         return ir.VectorType(element, self.width)
@@ -83,6 +94,23 @@ class Cpu(Target):
         every_lane, current_rounding = ir.IntType(self.width)(-1), I32(4)
         return call(self.builder, name, self.real, x, n, x, every_lane, current_rounding)
 
+    def remember(self, compute: Callable[[], Value]) -> Value:
+        if self.memo is None:
+            return compute()
+        # The memo is padded, and a load cannot take its value early from a masked store.
+        unmasked, kept = Cpu(self.builder, self.spec, self.parts), Operand(self.spec.compute)
+        if not self.spec.totals:
+            return Value(self, unmasked.load(kept, self.memo).parts)
+        value = compute()
+        unmasked.store(kept, self.memo, value)
+        return value
+
+    def look_up(self, row: ir.Value, *, column: Sequence[float]) -> ir.Value:
+        """The entries that the low bits of `row` name."""
+        low, high = ir.Constant(self.real, list(column[:16])), ir.Constant(self.real, list(column[16:]))
+        index = self.builder.bitcast(row, self.integer)
+        return call(self.builder, "llvm.x86.avx512.vpermi2var.ps.512", self.real, low, index, high)
+
     def total(self, x: Value, combine: Combine) -> ir.Value:
         """All lanes combined into one scalar, in a fixed order."""
         merged, distance = self.merge_parts(x, combine), self.width
@@ -93,6 +121,13 @@ class Cpu(Target):
 
     def _shuffle(self, x: ir.Value, lanes: list[int]) -> ir.Value:
         return self.builder.shuffle_vector(x, x, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+
+    def encode_bfloat16(self, x: ir.Value) -> ir.Value:
+        # The processor's own conversion flushes subnormals.
+        if not (processor().avx512 and processor().bfloat16 and self.spec.recipe.may_flush):
+            return super().encode_bfloat16(x)
+        bits = call(self.builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", self.register(_BFloat()), x)
+        return self.builder.bitcast(bits, self.register(I16))
 
     # float16. Without hardware for it, LLVM calls helpers that Numba does not have.
 
@@ -171,6 +206,12 @@ class Cpu(Target):
                 store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
             else:
                 builder.store(bits, pointer, align=1)
+
+    def prefetch(self, operand: Operand, address: ir.Value) -> None:
+        for offset in range(0, self.parts * self.width * operand.pitch, 64):
+            line = self.builder.inttoptr(self.bitwise("add", address, offset), I8.as_pointer())
+            for_reading, into_level_2, as_data = I32(0), I32(2), I32(1)
+            call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_level_2, as_data)
 
     def _places(self, operand: Operand, address: ir.Value) -> list[tuple[ir.Value, ir.Value | None]]:
         """For each part, a pointer and the lanes that may be touched (None for all)."""

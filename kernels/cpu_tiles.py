@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from gpuact.kernels.cpu_compiler import native
-from gpuact.kernels.cpu_memory import call_kernel, load64, offset, record, stack_space, store64, viewer
+from gpuact.kernels.cpu_memory import call_kernel, load64, offset, record, stack_space, store64, swap_float_mode, viewer
 
 MAX_OPERANDS = 8
 BUFFER_BYTES = 32 * 1024
@@ -18,11 +18,13 @@ _EACH = (MAX_OPERANDS,)
 
 JOB = record(
     kernel=np.int64,
+    float_mode=np.int64,
     board=np.int64,
     inputs=np.int64,
     operands=np.int64,
     axes=np.int64,
-    columns=np.int64,
+    orders=np.int64,  # if the arrays have not been checked, the contiguous orders that they may have
+    columns=np.int64,  # 0 for as many as the arrays have elements
     rows=np.int64,
     planes=np.int64,
     tile_columns=np.int64,
@@ -72,7 +74,9 @@ def run_tile(call_address: int, tile: int) -> None:
         store64(corners + 8 * k, corner)
         store64(addresses + 8 * k, address)
 
+    callers_mode = swap_float_mode(job.float_mode)
     call_kernel(job.kernel, addresses, call.job + _KERNEL_STRIDES, call.numbers, rows, columns)
+    swap_float_mode(callers_mode)
 
     for k in range(job.inputs, job.operands):
         if job.copiers[k]:

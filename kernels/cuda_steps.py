@@ -23,7 +23,7 @@ class Variant(NamedTuple):
     alignment: int
 
     def target(self, builder: ir.IRBuilder) -> Gpu:
-        return Gpu(builder, self.spec.storage, self.lanes, self.capability, self.alignment)
+        return Gpu(builder, self.spec, self.lanes, self.capability, self.alignment)
 
     @property
     def no_totals(self) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from llvmlite import ir
 
-from gpuact.kernels.spec import BFLOAT16, BIT, Access, Operand
+from gpuact.kernels.spec import BFLOAT16, BIT, Access, Operand, Spec
 from gpuact.kernels.target import I1, I8, I16, I32, I64, Target, call, vector
 from gpuact.kernels.values import Value
 
@@ -23,13 +23,13 @@ class Gpu(Target):
     def __init__(
         self,
         builder: ir.IRBuilder,
-        storage: np.dtype,
+        spec: Spec,
         parts: int,
         capability: tuple[int, int],
         alignment: int,
     ) -> None:
-        super().__init__(builder, storage, parts)
-        self.coarse, self.has_ampere, self.alignment = storage.itemsize == 2, capability >= (8, 0), alignment
+        super().__init__(builder, spec, parts)
+        self.coarse, self.has_ampere, self.alignment = spec.storage.itemsize == 2, capability >= (8, 0), alignment
 
     def register(self, element: ir.Type) -> ir.Type:
         return element

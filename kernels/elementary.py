@@ -1,7 +1,8 @@
-"""exp, log and their kin, free of branches and tables so that they vectorise on any processor."""
+"""exp, log and their kin, written so that they vectorise on any processor."""
 
 from __future__ import annotations
 
+import functools
 import math
 from fractions import Fraction
 
@@ -18,17 +19,21 @@ EXP_SATURATES = 800.0
 
 
 def polynomial(x: Value, fits: dict[int, tuple[float, ...]]) -> Value:
-    *rest, leading = fits[x.target.info.bits]
-    result = x.target.lift(leading)
-    for coefficient in reversed(rest):
-        result = fma(result, x, coefficient)
-    return result
+    return _horner(x, [x.target.lift(coefficient) for coefficient in fits[x.target.info.bits]])
+
+
+def _horner(x: Value, terms: list[Value]) -> Value:
+    return functools.reduce(lambda result, term: fma(result, x, term), reversed(terms))
+
+
+def _pushes_out_fraction(like: Value) -> float:
+    """Adding this to a number below 2²² leaves the nearest integer in the low bits."""
+    return 1.5 * 2**like.target.info.nmant
 
 
 def nearest_integer(a: Value, b: Value | float = 1.0) -> Value:
-    """a·b rounded, for |a·b| < 2²²: adding a large number pushes the fraction out."""
-    large = 1.5 * 2**a.target.info.nmant
-    return fma(a, b, large) - large
+    """a·b rounded, for |a·b| < 2²²."""
+    return fma(a, b, _pushes_out_fraction(a)) - _pushes_out_fraction(a)
 
 
 def split(constant: Fraction, like: Value, pieces: int) -> list[float]:
@@ -58,10 +63,10 @@ def decay(a: Value, rate: float = 1.0) -> Value:
     return exp2(at_most(a, EXP_SATURATES), -rate * LOG2_E)
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """n and q with exp(x) = 2ⁿ·(1 + q)."""
+def _exp_parts(x: Value, correction: Value | float = -0.0) -> tuple[Value, Value]:
+    """n and q with exp(x + correction) = 2ⁿ·(1 + q)."""
     n = nearest_integer(x, LOG2_E)
-    r = remainder(x, n, LN_2, pieces=2)
+    r = remainder(x, n, LN_2, pieces=2) + correction
     return n, fma(r * r, polynomial(r, coefficients.EXPM1), r)
 
 
@@ -71,6 +76,12 @@ def exp(x: Value) -> Value:
     n, q = _exp_parts(clip(x, -EXP_SATURATES, EXP_SATURATES))
     # 2ⁿ alone overflows a little before exp does.
     return emit("ldexp", fma(q, 2, 2), n - 1)
+
+
+def exp_of_sum(x: Value, correction: Value) -> Value:
+    """exp(x + correction) for −2²² < x ≤ 0, where the correction is too small to add to x."""
+    n, q = _exp_parts(x, correction)
+    return emit("ldexp", 1 + q, n)
 
 
 def expm1(x: Value) -> Value:
@@ -145,7 +156,23 @@ def power(base: Value, exponent: Value) -> Value:
     return where((exponent == 0) | (base == 1), 1, where(base < 0, below_zero, magnitude))
 
 
-def normal_tail(a: Value) -> tuple[Value, Value]:
-    """exp(−a²/2), and the factor that makes it Φ(−a), for 0 ≤ a ≤ 40."""
+def normal_tail(x: Value) -> Curve:
+    """a·Φ(−a) and its derivative, for a = |x|. For a positive x, the first need only be right next to x."""
+    a = at_most(abs(x), 40)
     s = ratio(a, a + coefficients.TAIL_SCALE)
-    return exp2(a * a, -LOG2_E / 2), fma(s, polynomial(s, coefficients.NORMAL_TAIL), 0.5)
+    bell, factor = exp2(a * a, -LOG2_E / 2), fma(s, polynomial(s, coefficients.NORMAL_TAIL), 0.5)
+    value = _tabled_tail(x) if x.target.has_tables else a * factor * bell
+    return value, bell * fma(a, -1 / math.sqrt(2 * math.pi), factor)
+
+
+def _tabled_tail(x: Value) -> Value:
+    """Half the multiplications, where a table fits in two registers."""
+    a = at_most(abs(x), (len(coefficients.TAIL_PIECES) - 1) / 4)
+    to_quarters = _pushes_out_fraction(a) / 4
+    row = a + to_quarters
+    terms = [emit("look_up", row, column=column) for column in zip(*coefficients.TAIL_PIECES, strict=True)]
+    return x.target.where_rarely(
+        x < -coefficients.FAR_TAIL,
+        lambda: exp2(polynomial(at_most(abs(x), 16), coefficients.FAR_TAIL_LOG2), 1),
+        _horner(a - (row - to_quarters), terms),
+    )

@@ -51,7 +51,7 @@ def relu(
     # Holding x at the threshold keeps 0·inf from becoming NaN.
     held = at_least(x, where(is_flat, threshold, -math.inf))
     u = where(x < threshold, negative_slope * (held - threshold), x)
-    passes = (x > threshold) | ((x == threshold) & ~(is_flat & (threshold == 0)))
+    passes = x >= where(is_flat & (threshold == 0), float(x.target.info.smallest_subnormal), threshold)
     slope = where(passes, 1, negative_slope)
     if max_value is None:
         return u, slope
@@ -165,10 +165,8 @@ def gelu(x: Value, *, approximate: Literal["none", "tanh", "sigmoid"] = "none") 
         e = exp2(held, fma(square, float(-cubic / LN_2), low) + high)
         return _logistic_gate(x, e, held * fma(square, float(3 * cubic), float(linear)))
     # 1 + erf cancels in the tail too, so both sides start from the small Φ(−|x|).
-    a = at_most(abs(x), 40)
-    bell, factor = normal_tail(a)
-    left_slope = bell * fma(a, -1 / math.sqrt(2 * math.pi), factor)
-    return fma(-a * factor, bell, at_least(x, 0)), where(x < 0, left_slope, 1 - left_slope)
+    tail, left_slope = normal_tail(x)
+    return at_least(x, 0) - tail, where(x < 0, left_slope, 1 - left_slope)
 
 
 @formula()

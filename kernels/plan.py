@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -66,8 +67,8 @@ class Launcher(Protocol):
 
 
 class Plan(NamedTuple):
-    passes: list[tuple[Launch, list[int]]]
-    """Each with the positions of its arrays among the inputs, the outputs and the scratch arrays."""
+    passes: list[tuple[Launch, Callable[[list[Any]], tuple[Any, ...]]]]
+    """Each with a function that picks its arrays from the inputs, the outputs and the scratch arrays."""
     scratch: list[tuple[int, np.dtype]]
 
 
@@ -179,7 +180,7 @@ class _Planner:
         return _View(self.arrays + len(self.plan.scratch) - 1, dtype, _packed(shape, dtype, order))
 
     def _emit(self, loop: Loop, views: list[_View]) -> None:
-        self.plan.passes.append((self.launcher.prepare(loop), [view.slot for view in views]))
+        self.plan.passes.append((self.launcher.prepare(loop), operator.itemgetter(*(view.slot for view in views))))
 
 
 def _packed(shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Shape:

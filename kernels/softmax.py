@@ -9,15 +9,37 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from gpuact.kernels.elementary import exp, expm1, log1p
+from gpuact.kernels.elementary import EXP_SATURATES, decay, exp, exp_of_sum, expm1, log1p
 from gpuact.kernels.forms import Outputs
 from gpuact.kernels.spec import Combine, Form, Recipe, Stage
-from gpuact.kernels.values import Value, fma, is_nan, scaled, where
+from gpuact.kernels.values import Value, at_least, fma, is_nan, scaled, where
 
 
 def _gap(x: Value, peak: Value) -> Value:
     """x − peak, where entries at an infinite peak tie."""
     return where(x == peak, 0, x - peak)
+
+
+def _lost(x: Value, peak: Value) -> Value:
+    """What rounding takes from x − peak (Knuth's two-sum). Left out, it would cost |x − peak| ULPs."""
+    gap = x - peak
+    moved = gap - x
+    return (x - (gap - moved)) - (peak + moved)
+
+
+def _weight(x: Value, peak: Value) -> Value:
+    """exp(x − peak)."""
+
+    def compute() -> Value:
+        if x.target.storage.itemsize == 2:
+            return decay(-_gap(x, peak))
+        # Next to a huge peak the gaps that matter are exact, and other rows are spared the test for ties.
+        is_huge = abs(peak) > 2.0**20
+        top = where(is_huge, 0, peak)
+        near = at_least(x.target.where_rarely(is_huge, lambda: _gap(x, peak), x), top - EXP_SATURATES)
+        return exp_of_sum(near - top, _lost(near, top))
+
+    return x.target.remember(compute)
 
 
 def _peak(x: Value, *_: Value) -> Outputs:
@@ -30,28 +52,20 @@ def _share(peak: Value, total: Value) -> Value:
 
 
 def _weights(x: Value, peak: Value) -> Outputs:
-    return (exp(_gap(x, peak)),)
+    return (_weight(x, peak),)
 
 
 def _softmax(x: Value, peak: Value, total: Value) -> Outputs:
-    gap = _gap(x, peak)
-    weight = exp(gap)
-    if x.target.storage.itemsize > 2:
-        # The subtraction's rounding would cost |gap| units. This finds it exactly (Knuth's two-sum).
-        moved = gap - x
-        lost = (x - (gap - moved)) - (peak + moved)
-        weight = where(abs(lost) < 1, fma(weight, lost, weight), weight)
-    return (weight * _share(peak, total),)
+    return (_weight(x, peak) * _share(peak, total),)
 
 
 def _weighted_dy(x: Value, dy: Value, peak: Value) -> Outputs:
-    weight = exp(_gap(x, peak))
+    weight = _weight(x, peak)
     return weight, scaled(weight, dy)
 
 
 def _softmax_backward(x: Value, dy: Value, peak: Value, total: Value, weighted: Value) -> Outputs:
-    share = _share(peak, total)
-    return _softmax_from_output(exp(_gap(x, peak)) * share, dy, weighted * share)
+    return _softmax_from_output(*_softmax(x, peak, total), dy, weighted * _share(peak, total))
 
 
 def _expected_dy(y: Value, dy: Value) -> Outputs:
@@ -63,11 +77,15 @@ def _softmax_from_output(y: Value, dy: Value, expected: Value) -> Outputs:
 
 
 def _ties_and_rest(x: Value, peak: Value) -> Outputs:
-    return where(x == peak, 1, 0), where(x == peak, 0, exp(x - peak))
+    return where(x == peak, 1, 0), where(x == peak, 0, _weight(x, peak))
 
 
 def _log_softmax(x: Value, peak: Value, ties: Value, rest: Value) -> Outputs:
-    return (_gap(x, peak) - (log1p(ties - 1 + rest) + where(peak == -math.inf, math.inf, 0)),)
+    log_total = log1p(ties - 1 + rest) + where(peak == -math.inf, math.inf, 0)
+    if x.target.storage.itemsize > 2:
+        lost = _lost(x, peak)
+        log_total -= where(is_nan(lost), 0, lost)
+    return (_gap(x, peak) - log_total,)
 
 
 def _ties_rest_and_dy(x: Value, dy: Value, peak: Value) -> Outputs:
@@ -78,7 +96,7 @@ def _log_softmax_backward(x: Value, dy: Value, peak: Value, ties: Value, rest: V
     share = 1 / (ties + rest)
     # dy − p·pull cancels for a confident winner, whose 1 − p is the share of the others.
     winner = fma((ties - 1 + rest) * share, pull, dy - pull)
-    dx = where(x == peak, winner, fma(exp(x - peak) * share, -pull, dy))
+    dx = where(x == peak, winner, fma(_weight(x, peak) * share, -pull, dy))
     return (where((peak == -math.inf) & ~is_nan(rest), 0, dx),)
 
 
@@ -92,7 +110,7 @@ def _log_softmax_from_output(y: Value, dy: Value, unmasked: Value, pull: Value) 
 
 
 def _after_peak(terms: Form, totals: int, finish: Form) -> Recipe:
-    return Recipe(finish, stages=(Stage(_peak, Combine.MAX, 1), Stage(terms, Combine.SUM, totals)))
+    return Recipe(finish, stages=(Stage(_peak, Combine.MAX, 1), Stage(terms, Combine.SUM, totals)), may_flush=True)
 
 
 class RowRecipes(NamedTuple):
@@ -104,10 +122,10 @@ class RowRecipes(NamedTuple):
 SOFTMAX = RowRecipes(
     _after_peak(_weights, 1, _softmax),
     _after_peak(_weighted_dy, 2, _softmax_backward),
-    Recipe(_softmax_from_output, stages=(Stage(_expected_dy, Combine.SUM, 1),)),
+    Recipe(_softmax_from_output, stages=(Stage(_expected_dy, Combine.SUM, 1),), may_flush=True),
 )
 LOG_SOFTMAX = RowRecipes(
     _after_peak(_ties_and_rest, 2, _log_softmax),
     _after_peak(_ties_rest_and_dy, 3, _log_softmax_backward),
-    Recipe(_log_softmax_from_output, stages=(Stage(_unmasked_and_dy, Combine.SUM, 2),)),
+    Recipe(_log_softmax_from_output, stages=(Stage(_unmasked_and_dy, Combine.SUM, 2),), may_flush=True),
 )

@@ -56,6 +56,8 @@ class Combine(enum.Enum):
     SUM = 0.0
     MAX = -math.inf
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every call hashes a recipe
+
     def __call__(self, total: Value, term: Value) -> Value:
         return total + term if self is Combine.SUM else at_least(total, term)
 
@@ -80,6 +82,8 @@ class Recipe(NamedTuple):
     combine: Combine = Combine.SUM
     """For outputs that are smaller than the inputs."""
     stages: tuple[Stage, ...] = ()
+    may_flush: bool = False
+    """Whether subnormal results may become zero. Processors are many times slower at producing them."""
 
     def apply(self, inputs: Sequence[Value], known: Sequence[Value]) -> Sequence[Value]:
         """`known` holds the run-time parameters, then the totals of the stages so far."""

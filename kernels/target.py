@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from llvmlite import ir
 
-from gpuact.kernels.spec import BFLOAT16, Combine, Operand, compute_type
+from gpuact.kernels.spec import BFLOAT16, Combine, Operand, Spec
 from gpuact.kernels.values import Value, emit
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
@@ -26,9 +26,12 @@ class Target(abc.ABC):
     coarse = False
     """Whether the hardware's approximate instructions are accurate enough."""
 
-    def __init__(self, builder: ir.IRBuilder, storage: np.dtype, parts: int) -> None:
-        self.builder, self.storage, self.parts = builder, storage, parts
-        self.info = np.finfo(compute_type(storage))
+    has_tables = False
+    """Whether one instruction picks each lane's entry from a table of 32."""
+
+    def __init__(self, builder: ir.IRBuilder, spec: Spec, parts: int) -> None:
+        self.builder, self.spec, self.storage, self.parts = builder, spec, spec.storage, parts
+        self.info = np.finfo(spec.compute)
         self.scalar = ir.DoubleType() if self.info.bits == 64 else ir.FloatType()
         self.real, self.integer = self.register(self.scalar), self.register(ir.IntType(self.info.bits))
 
@@ -59,11 +62,15 @@ class Target(abc.ABC):
         needed, before = self.any(needed), builder.block
         with builder.if_then(needed, likely=False):
             mended, inside = emit("select", condition, costly(), usual), builder.block
-        merged = [builder.phi(self.real) for _ in usual.parts]
+        merged = [builder.phi(part.type) for part in usual.parts]
         for phi, old, new in zip(merged, usual.parts, mended.parts, strict=True):
             phi.add_incoming(old, before)
             phi.add_incoming(new, inside)
         return Value(self, merged)
+
+    def remember(self, compute: Callable[[], Value]) -> Value:
+        """A value that a row's last stage and its map both work out, and a kernel may keep in between."""
+        return compute()
 
     @abc.abstractmethod
     def load(self, operand: Operand, address: ir.Value) -> Value: ...
@@ -176,8 +183,9 @@ class Target(abc.ABC):
         bits = builder.bitcast(x, self.integer)
         is_odd = self.bitwise("and_", self.bitwise("lshr", bits, 16), 1)
         rounded = builder.add(self.bitwise("add", bits, 0x7FFF), is_odd)
-        # Rounding could carry a NaN's payload into its sign.
-        rounded = self.select(self.compare(x, x, relation="=="), rounded, self.constant(self.integer, -1))
+        if any(operand.dtype.itemsize > 2 for operand in self.spec.inputs) or self.coarse:
+            # A NaN from such an input, or from a GPU, has low bits that rounding could carry into its sign.
+            rounded = self.select(self.compare(x, x, relation="=="), rounded, self.constant(self.integer, -1))
         return builder.trunc(self.bitwise("lshr", rounded, 16), self.register(I16))
 
     @abc.abstractmethod

@@ -12,6 +12,8 @@ Function = Callable[[mp.mpf], mp.mpf]
 
 # The constant in s = a / (a + c), which maps the normal distribution's tail onto [0, 1).
 TAIL_SCALE = 4.5
+# The float32 table of a·Φ(−a) has a piece around each quarter. Past FAR_TAIL its relative error grows.
+PIECES, PIECE_TERMS, FAR_TAIL = 32, 6, 5.375
 PRECISION = {32: 24, 64: 53}
 
 
@@ -35,6 +37,10 @@ def distance(s: mp.mpf) -> mp.mpf:
 
 def mills(s: mp.mpf) -> mp.mpf:
     return mp.ncdf(-distance(s)) * mp.exp(distance(s) ** 2 / 2)
+
+
+def moment(a: mp.mpf) -> mp.mpf:
+    return a * mp.ncdf(-a)
 
 
 def log1p_fit(name: str, low: float, high: float, terms: dict[int, int]) -> Fit:
@@ -83,7 +89,27 @@ FITS = [
         {32: (0, 12 / (12 + TAIL_SCALE)), 64: (0, 37 / (37 + TAIL_SCALE))},
         {32: 8, 64: 20},
     ),
+    Fit(
+        "FAR_TAIL_LOG2",
+        "a·Φ(−a) = 2^P(a) for a from FAR_TAIL to 12; errors are over a²",
+        lambda a: mp.log(moment(a), 2),
+        lambda a: mp.ln2 / a**2,
+        {32: (FAR_TAIL, 12)},
+        {32: 7},
+    ),
 ]
+
+
+def piece_fit(centre: float) -> Fit:
+    """a·Φ(−a) by the distance from `centre`. The first piece has no constant term, and P is the rest."""
+    return Fit(
+        "",
+        "",
+        lambda t: moment(centre + t) if centre else mp.ncdf(-t),
+        lambda t: (1 if centre else t) / moment(centre + t) / max(1, (centre + t) ** 2 - 1),
+        {32: (-1 / 8 if centre else 0, 1 / 8)},
+        {32: PIECE_TERMS - (not centre)},
+    )
 
 
 def minimax(points: list, wanted: list, weights: list, powers: range) -> list:
@@ -146,21 +172,34 @@ def solve(fit: Fit, bits: int) -> tuple[list[float], float]:
     return rounded, float(worst * 2 ** PRECISION[bits])
 
 
+def tail_table() -> list[str]:
+    pieces, errors = zip(*(solve(piece_fit(piece / 4), 32) for piece in range(PIECES)), strict=True)
+    rows = (", ".join(f"{c:+.8e}" for c in [0, *piece][-PIECE_TERMS:]) for piece in pieces)
+    return [
+        "",
+        "# a·Φ(−a) = P(a − n/4) in row n; errors are over max(1, a² − 1)",
+        f"TAIL_PIECES = (  # fitted within {max(errors[: round(4 * FAR_TAIL)]):.2f} ε up to FAR_TAIL",
+        *(f"    ({row})," for row in rows),
+        ")",
+    ]
+
+
+@mp.workdps(60)
 def generate() -> str:
     lines = [
         '"""Polynomials by float width, constant term first. Written by tools/fit_coefficients.py."""',
         "",
         f"TAIL_SCALE = {TAIL_SCALE}",
+        f"FAR_TAIL = {FAR_TAIL}",
     ]
     for fit in FITS:
         lines += ["", f"# {fit.meaning}", f"{fit.name} = {{"]
-        for bits in PRECISION:
-            with mp.workdps(60):
-                coefficients, error = solve(fit, bits)
+        for bits in fit.terms:
+            coefficients, error = solve(fit, bits)
             lines += [f"    {bits}: (  # fitted within {error:.2f} ε"]
             lines += [f"        {coefficient!r}," for coefficient in coefficients] + ["    ),"]
         lines += ["}"]
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines + tail_table()) + "\n"
 
 
 if __name__ == "__main__":
