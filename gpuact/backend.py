@@ -42,23 +42,22 @@ class Backend(abc.ABC):
     def matmul_type(self, dtype: np.dtype) -> np.dtype:
         """The dtype in which the library multiplies matrices of `dtype`."""
 
-    def empty(self, shape: Shape, dtype: np.dtype) -> Array:
-        return self.library.empty(shape, dtype)
+    def allocator(self, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Callable[[], Array]:
+        """Makes packed arrays whose axes lie in the same order as those of `strides`, or else in C order."""
+        return _allocator(self, shape, dtype, strides)
 
-    def empty_like(self, shape: Shape, dtype: np.dtype, strides: Shape) -> Array:
-        """A packed array whose axes lie in the same order as those of `strides`."""
-        if (reordering := _reordering(shape, strides)) is None:
-            return self.empty(shape, dtype)
-        return self.empty(reordering[0], dtype).transpose(*reordering[1])
+    def _in_c_order(self, shape: Shape, dtype: np.dtype) -> Callable[[], Array]:
+        return functools.partial(self.library.empty, shape, dtype)
 
 
 @functools.lru_cache(maxsize=512)
-def _reordering(shape: Shape, strides: Shape) -> tuple[Shape, list[int]] | None:
-    """The shape to allocate and the transposition that gives `shape`; None for C order."""
-    order = memory_order(shape, strides)[::-1]
-    if order == tuple(range(len(shape))):
-        return None
-    return tuple(shape[axis] for axis in order), np.argsort(order).tolist()
+def _allocator(backend: Backend, shape: Shape, dtype: np.dtype, strides: Shape | None) -> Callable[[], Array]:
+    order = tuple(range(len(shape))) if strides is None else memory_order(shape, strides)[::-1]
+    allocate, back = (
+        backend._in_c_order(tuple(shape[axis] for axis in order), dtype),
+        np.argsort(order).tolist(),
+    )
+    return allocate if back == sorted(back) else lambda: allocate().transpose(*back)
 
 
 class Host(Backend):
@@ -73,9 +72,9 @@ class Host(Backend):
     def launcher(self, arrays: Sequence[Array]) -> Launcher:
         return _STREAMING if arrays[0].nbytes >= LARGE_BYTES else _CACHED
 
-    def empty(self, shape: Shape, dtype: np.dtype) -> Array:
+    def _in_c_order(self, shape: Shape, dtype: np.dtype) -> Callable[[], Array]:
         is_large = math.prod(shape) * dtype.itemsize >= LARGE_BYTES
-        return recycling.empty(shape, dtype) if is_large else np.empty(shape, dtype)
+        return functools.partial(recycling.empty if is_large else np.empty, shape, dtype)
 
     def address(self, array: Array) -> int:
         return array.ctypes.data

@@ -35,10 +35,13 @@ Origin = tuple[str, Backend, np.dtype]
 class Call:
     """Turns inputs into arrays of one backend and dtype, then hands out checked places for the results."""
 
-    __slots__ = ("_inputs", "_names", "_out", "answer", "arrays", "backend", "dtype", "outs")
+    __slots__ = ("_inputs", "_names", "_out", "answer", "arrays", "backend", "dtype", "launches", "outs")
 
-    def __init__(self, names: Sequence[str], inputs: Sequence[Any], out: Any, origin: Origin | None = None) -> None:
+    def __init__(
+        self, names: Sequence[str], inputs: Sequence[Any], out: Any, origin: Origin | None = None
+    ) -> None:
         self._names, self._inputs, self._out = names, inputs, out
+        self.launches: list[engine.Launched] = []
         self.arrays, plain_data = list(inputs), []
         for k, value in enumerate(inputs):
             if adopted := _adopt(names[k], value):
@@ -97,7 +100,7 @@ class Call:
         return results
 
     def _new(self, like: Like) -> Array:
-        return self.backend.empty_like(like.shape, _NATIVE[like.dtype.type], like.strides)
+        return self.backend.allocator(like.shape, _NATIVE[like.dtype.type], like.strides)()
 
     def _writable(self, name: str, out: Any, like: Like | None) -> Array:
         if like is None:
@@ -120,7 +123,7 @@ class Call:
         """As `engine.run`, with the result as if all inputs were read first."""
         if self.outs:
             inputs = [self._apart(array, outputs, inputs[0].shape) for array in inputs]
-        engine.run(self.backend, task, inputs, outputs, axis)
+        self.launches += engine.run(self.backend, task, inputs, outputs, axis)
 
     def _apart(self, array: Array, outputs: Sequence[Array], shape: Shape) -> Array:
         backend = self.backend
@@ -138,12 +141,12 @@ class Call:
         return array
 
 
-def _is_cupy(value: Any) -> bool:
+def is_cupy(value: Any) -> bool:
     return type(value) is getattr(sys.modules.get("cupy"), "ndarray", None)
 
 
 def is_cuda(value: Any) -> bool:
-    if _is_cupy(value):
+    if is_cupy(value):
         return True
     if hasattr(value, "__dlpack_device__"):
         return value.__dlpack_device__()[0] in _DLPACK_CUDA
@@ -203,7 +206,7 @@ def _require_tuple(out: Any, count: int) -> tuple[Any, ...]:
 def _is_read_only(out: Any) -> bool:
     if isinstance(out, np.ndarray):
         return not out.flags.writeable
-    return not _is_cupy(out) and getattr(out, "__cuda_array_interface__", {"data": (0, False)})["data"][1]
+    return not is_cupy(out) and getattr(out, "__cuda_array_interface__", {"data": (0, False)})["data"][1]
 
 
 def require_shape(name: str, array: Array, other: str, shape: Shape) -> None:

@@ -23,7 +23,7 @@ except ImportError as error:
         "CUDA arrays need gpuact's GPU extra: pip install 'gpuact[cuda13]', or 'gpuact[cuda12]' with CUDA 12"
     ) from error
 
-from gpuact.kernels.cuda_launch import CudaLauncher
+from gpuact.kernels import cuda_launch
 
 
 class Device(Backend):
@@ -31,7 +31,6 @@ class Device(Backend):
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self._launchers = {alignment: CudaLauncher(index, alignment) for alignment in (1, 8, 16)}
 
     def __str__(self) -> str:
         return f"on GPU {self.index}"
@@ -45,7 +44,7 @@ class Device(Backend):
         for array in arrays:
             if array.data.ptr % 16:
                 alignment = min(alignment, 1 if array.data.ptr % array.itemsize else 8)
-        return self._launchers[alignment]
+        return cuda_launch.launcher(self.index, alignment)
 
     def address(self, array: Array) -> int:
         return array.data.ptr

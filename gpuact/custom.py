@@ -35,6 +35,7 @@ def activation(function: Function) -> CustomActivation:
 class CustomActivation(Activation):
     """The formula is traced again for every call, so a constant that it refers to is never stale."""
 
+    _is_fixed = False
     _function: Function
     _derivative: Function | None
 
@@ -79,7 +80,9 @@ class CustomActivation(Activation):
 
     @functools.cached_property
     def _tasks_of(self) -> Callable[[Tape], Memo]:
-        return functools.lru_cache(maxsize=4)(functools.partial(tasks, arguments=self._params, may_flush=True))
+        return functools.lru_cache(maxsize=4)(
+            functools.partial(tasks, arguments=self._params, may_flush=True)
+        )
 
     @property
     def _tasks(self) -> Memo:  # type: ignore[override]

@@ -10,12 +10,13 @@ import numpy as np
 
 from gpuact.backend import Array, Backend
 from gpuact.kernels import cpu_entry, cpu_launch, forms
-from gpuact.kernels.plan import Shape, dense_strides, memory_order, plan
-from gpuact.kernels.spec import BIT, Recipe, compute_type
+from gpuact.kernels.plan import Launch, Shape, dense_strides, memory_order, plan
+from gpuact.kernels.spec import BIT, FLOATS, Recipe, compute_type
 
 _WORD = np.dtype(np.int32)
-_MOST_SHORTCUTS = 256
 _empty_like = np.empty_like.__wrapped__  # type: ignore[attr-defined]  # without the search for overrides
+
+Launched = tuple[Launch, np.ndarray, tuple[Array, ...]]
 
 
 class Memo(dict[Any, Any]):
@@ -36,18 +37,16 @@ class Task:
         self.recipe, self.numbers = recipe, np.array(numbers, np.float64)
         self._shortcuts: dict[Any, Callable[[tuple[Array, ...]], int]] = {}
 
-    def shortcut(self, inputs: tuple[Array, ...], out: Array | None, *, by_rows: bool = False) -> Array | None:
+    def shortcut(self, inputs: tuple[Array, ...], out: Array | None) -> Array | None:
         """The one result for contiguous NumPy arrays. Given anything else, do nothing and return None."""
         x = inputs[0]
-        key = (x.dtype, x.shape) if by_rows else x.dtype
-        enter = self._shortcuts.get(key)
-        if enter is None:
-            job = cpu_launch.plain_job(self.recipe, x.dtype, len(inputs), x.shape if by_rows else None)
-            if job is None:
+        try:
+            enter = self._shortcuts[x.dtype]
+        except KeyError:
+            if x.dtype not in FLOATS:
                 return None
-            if len(self._shortcuts) > _MOST_SHORTCUTS:
-                self._shortcuts.clear()
-            enter = self._shortcuts[key] = functools.partial(cpu_entry.entry(), job, self.numbers)
+            job = cpu_launch.plain_job(self.recipe, x.dtype, len(inputs))
+            enter = self._shortcuts[x.dtype] = functools.partial(cpu_entry.entry(), job, self.numbers)
         if out is None:
             out = _empty_like(x)
         return None if enter(inputs + (out,)) else out  # noqa: RUF005
@@ -64,27 +63,29 @@ class Mask(NamedTuple):
     @classmethod
     def like(cls, backend: Backend, array: Array) -> Mask:
         strides = dense_strides(array.shape, memory_order(array.shape, array.strides), 1)
-        return cls(backend.empty((-(-array.size // 32),), _WORD), array.shape, strides)
+        return cls(backend.allocator((-(-array.size // 32),), _WORD)(), array.shape, strides)
 
 
 def run(
     backend: Backend, task: Task, inputs: Sequence[Array], outputs: Sequence[Array], axis: int | None = None
-) -> None:
+) -> list[Launched]:
     """Fill `outputs` over the first input's shape: see `plan`. Any overlap must be element for element."""
     if 0 in inputs[0].shape:
         for total in outputs:
             if 0 not in total.shape:
                 run(backend, COPY, [backend.library.zeros(total.shape, compute_type(total.dtype))], [total])
-        return
+        return []
     arrays, layouts = [], []
     for operand in (*inputs, *outputs):
         arrays.append(operand.words if type(operand) is Mask else operand)
         layouts.append((operand.dtype, operand.shape, operand.strides))
     passes, scratch = plan(backend.launcher(arrays), task.recipe, len(inputs), axis, *layouts)
     for size, dtype in scratch:
-        arrays.append(backend.empty((size,), dtype))
-    for launch, pick in passes:
-        launch(task.numbers, pick(arrays))
+        arrays.append(backend.allocator((size,), dtype)())
+    launched = [(launch, task.numbers, pick(arrays)) for launch, pick in passes]
+    for launch, numbers, picked in launched:
+        launch(numbers, picked)
+    return launched
 
 
 COPY = Task(Recipe(forms.copy))
@@ -92,6 +93,6 @@ COPY = Task(Recipe(forms.copy))
 
 def copy(backend: Backend, array: Array, dtype: np.dtype | None = None) -> Array:
     """A packed copy in native byte order. `dtype` may be another that has the same type of computation."""
-    result = backend.empty_like(array.shape, dtype or np.dtype(array.dtype.type), array.strides)
+    result = backend.allocator(array.shape, dtype or np.dtype(array.dtype.type), array.strides)()
     run(backend, COPY, [array], [result])
     return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -39,6 +40,10 @@ class FusedOp(Op):
         from gpuact import names  # which imports the ops that are built from this class
 
         return names.as_activation(value)
+
+    @functools.cached_property
+    def _is_fixed(self) -> bool:
+        return not self._missing and self._activation._is_fixed
 
     @property
     def _activation(self) -> Activation:

@@ -22,6 +22,7 @@ _BIAS_ACT = BiasAct("bias_act", None, {"activation": None, "axis": -1})
 
 class Dense(FusedOp):
     inputs = ("x", "w", "b")
+    _is_fixed = False
 
     def __call__(
         self, x: Array, w: Array, b: Array | None = None, *, out: Array | None = None, **params: Any
@@ -84,7 +85,7 @@ def _through_matmul(
 ) -> None:
     (dx, dw, db), dy = gradients, kept_and_dy[-1]
     x, w = (_matrix(call, call.preserved(array)) for array in (x, w))
-    dz = call.backend.empty(dy.shape, x.dtype) if scratch is None else scratch
+    dz = call.backend.allocator(dy.shape, x.dtype)() if scratch is None else scratch
     through_epilogue(call, [dz] if db is None else [dz, db], *kept_and_dy)
     dz = _matrix(call, dz)
     for gradient, left, right in (dx, dz, w.T), (dw, x.T, dz):
@@ -102,7 +103,7 @@ def _product(call: Call, x: Array, w: Array, place: Array | None = None) -> Arra
 
 def _matmul(call: Call, left: Array, right: Array, shape: tuple[int, ...], place: Array | None) -> Array:
     if place is None or not (_suits_blas(call, place) and place.flags.c_contiguous):
-        place = call.backend.empty(shape, left.dtype)
+        place = call.backend.allocator(shape, left.dtype)()
     with np.errstate(all="ignore"):
         call.backend.library.matmul(left, right, out=place.reshape(left.shape[0], right.shape[1]))
     return place

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
-from gpuact import frameworks, parameters
+from gpuact import frameworks, parameters, replay
 from gpuact.backend import Array
 from gpuact.call import Call, Like, require_shape
 from gpuact.pullback import Pullback
@@ -114,13 +114,26 @@ class Op(abc.ABC):
 
     def _dispatch(self, method: str, values: tuple[Any, ...], out: Any) -> Any:
         """Run the public `method`, which the hook of that name carries out on checked arrays."""
+        key = replay.layouts(method, values) if out is None and self._is_fixed else None
+        if script := self._scripts.get(key):
+            return script.backend.as_current(script.play, values)
         if adapter := frameworks.adapter_for(values, out):
             return adapter(self, method, values, out)
         self._require_parameters()
         call = Call(self._argument_names(method), values, out)
         hook = getattr(self, _HOOKS[method])
         pullback = call.backend.as_current(hook, call, *call.arrays)
+        self._scripts.record(key, values, call, pullback)
         return call.answer if pullback is None else (call.answer, pullback)
+
+    @functools.cached_property
+    def _scripts(self) -> replay.Scripts:
+        return replay.Scripts()
+
+    @functools.cached_property
+    def _is_fixed(self) -> bool:
+        """Whether it only launches kernels, and always the same ones for arrays of the same layouts."""
+        return True
 
     def _require_parameters(self) -> None:
         if self._missing:
@@ -164,7 +177,7 @@ class Op(abc.ABC):
 
     def _vjp(self, call: Call, *inputs: Any) -> Pullback:
         y = call.result(self._result(*inputs))
-        return Pullback(call, inputs, y, *self._compute_and_keep(call, y, *inputs))
+        return Pullback(call, inputs, y, *self._compute_and_keep(call, y, *inputs), self._is_fixed)
 
 
 class UnaryOp(Op):

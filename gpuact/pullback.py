@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpuact import frameworks
+from gpuact import frameworks, replay
 from gpuact.backend import Array
 from gpuact.call import Call, Like, require_shape
 
@@ -18,19 +17,30 @@ class Pullback:
     """The bytes that it holds beyond the op's inputs."""
 
     def __init__(
-        self, call: Call, inputs: Sequence[Array], y: Array, kept: Sequence[Array], compute: Callable[..., None]
+        self,
+        call: Call,
+        inputs: Sequence[Array],
+        y: Array,
+        kept: Sequence[Array],
+        compute: Callable[..., None],
+        is_fixed: bool,
     ) -> None:
-        self._kept, self._compute, self._shape = kept, compute, y.shape
-        self._origin = "the output", call.backend, call.dtype
+        self._kept, self._compute, self._shape, self._is_fixed = kept, compute, y.shape, is_fixed
+        self._origin, self._scripts = ("the output", call.backend, call.dtype), replay.Scripts()
         self._gradients = [None if x is None else Like(x.shape, x.dtype, x.strides) for x in inputs]
         given = list(map(id, inputs))
-        self.nbytes = sum([array.nbytes for array in kept if id(array) not in given])
+        self.nbytes = sum(array.nbytes for array in kept if id(array) not in given)
 
     def __call__(self, dy: Array, *, out: Any = None) -> Any:
+        arrays = dy, *self._kept
+        key = replay.layouts("pullback", arrays) if out is None and self._is_fixed else None
+        if script := self._scripts.get(key):
+            return script.backend.as_current(script.play, arrays)
         if adapter := frameworks.adapter_for((dy,), out):
             return adapter(self, "__call__", (dy,), out)
         call = Call(("dy",), (dy,), out, self._origin)
         call.backend.as_current(self._run, call, *call.arrays)
+        self._scripts.record(key, arrays, call)
         return call.answer
 
     def _run(self, call: Call, dy: Array) -> None:
@@ -38,8 +48,9 @@ class Pullback:
         self._compute(call, call.results(self._gradients), *self._kept, dy)
 
     def _keeping(self, kept: Sequence[Array]) -> Pullback:
-        twin = copy.copy(self)
-        twin._kept = kept
+        """The same rule, and the same scripts, on other arrays."""
+        twin = object.__new__(Pullback)
+        twin.__dict__.update(self.__dict__, _kept=kept)
         return twin
 
     def __repr__(self) -> str:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
+import os
 import threading
 import weakref
-from collections.abc import Callable
 
 import numpy as np
 
@@ -20,9 +20,8 @@ from gpuact.kernels.plan import Shape
 _SPARE_BLOCKS, _LARGEST_BYTES, _SECONDS = 4, 512 * 1024 * 1024, 1.0
 _ALIGNMENT = 64
 
-Shelf = collections.deque[np.ndarray]
-
-_current_shelf: Callable[[], Shelf | None] = lambda: None  # noqa: E731
+# The shelf lasts as long as its timer. It is found by process, because a forked child has no timer.
+_open: weakref.WeakValueDictionary[int, collections.deque[np.ndarray]] = weakref.WeakValueDictionary()
 
 
 class _Lease:
@@ -35,16 +34,13 @@ class _Lease:
 
 
 def _shelve(block: np.ndarray) -> None:
-    if (shelf := _current_shelf()) is not None and block.size <= _LARGEST_BYTES:
+    if (shelf := _open.get(os.getpid())) is not None and block.size <= _LARGEST_BYTES:
         shelf.append(block)
 
 
-def _open_shelf() -> Shelf:
-    global _current_shelf
-    if (shelf := _current_shelf()) is None:
-        shelf = collections.deque(maxlen=_SPARE_BLOCKS)
-        _current_shelf = weakref.ref(shelf)
-        # The timer holds the only lasting reference, so the shelf and its blocks go when it ends.
+def _open_shelf() -> collections.deque[np.ndarray]:
+    if (shelf := _open.get(os.getpid())) is None:
+        shelf = _open[os.getpid()] = collections.deque(maxlen=_SPARE_BLOCKS)
         timer = threading.Timer(_SECONDS, shelf.clear)
         timer.daemon = True
         with contextlib.suppress(RuntimeError):  # no new threads at shutdown

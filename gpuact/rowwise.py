@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
-
-from numpy import ndarray
 
 from gpuact.backend import Array
 from gpuact.call import Call, Like, require_axis, require_shape
@@ -22,16 +19,9 @@ class Softmax(ShapePreservingOp):
         vars(self)["_recipes"] = recipes
         super().__init__(name, doc, {"axis": -1})
 
-    def _dispatch(self, method: str, values: tuple[Any, ...], out: Any) -> Any:
-        if type(values[0]) is ndarray and method != "vjp" and self._params["axis"] in (-1, values[0].ndim - 1):
-            result = self._tasks[method].shortcut(values, out, by_rows=True)
-            if result is not None:
-                return result
-        return super()._dispatch(method, values, out)
-
     @functools.cached_property
     def _tasks(self) -> dict[str, Task]:
-        return dict(zip(("__call__", "backward", "backward_from_output"), map(Task, self._recipes), strict=True))
+        return {name: Task(recipe) for name, recipe in self._recipes._asdict().items()}
 
     def _definition(self) -> object:
         return self._recipes
@@ -44,7 +34,7 @@ class Softmax(ShapePreservingOp):
         return x
 
     def _compute(self, call: Call, y: Array, x: Array) -> None:
-        call.run(self._tasks["__call__"], [x], [y], self._axis(x))
+        call.run(self._tasks["forward"], [x], [y], self._axis(x))
 
     def _compute_gradients(self, call: Call, gradients: Sequence[Array], x: Array, dy: Array) -> None:
         call.run(self._tasks["backward"], [x, dy], gradients, self._axis(x))

@@ -19,7 +19,8 @@ from gpuact.kernels.cpu_tiles import CALL, call_at, job_at
 DONE, DECLINED = 0, -1
 """Any other answer is a number of threads to wake before asking again."""
 
-C_ORDER, FORTRAN_ORDER, _WRITEABLE = 0x1, 0x2, 0x400
+ANY_LENGTH = -1
+"""As a job's columns: it is for plain arrays of any shape, which have not been checked."""
 
 LARGE_BYTES = 16 * 1024 * 1024
 """Arrays of this size are worth planning for: see `cpu_launch`."""
@@ -39,14 +40,15 @@ _array_at = viewer(
         flags=np.int32,
     )
 )
+_CONTIGUOUS, _WRITEABLE = 0x3, 0x400
 _TUPLE_ITEMS = tuple.__basicsize__
 _reserve_call = stack_space(CALL.itemsize)
 
 
 @native(no_cpython_wrapper=True)
-def _plain_size(items: int, inputs: int, operands: int, itemsize: int, order: int, ndarray: int) -> int:
+def _plain_size(items: int, inputs: int, operands: int, itemsize: int, ndarray: int) -> int:
     """The size of arrays that are alike, contiguous and safe to write; otherwise 0."""
-    first, size = _array_at(load64(items)), 1
+    first, size, order = _array_at(load64(items)), 1, _CONTIGUOUS
     for axis in range(first.ndim):
         size *= load64(first.shape + 8 * axis)
     for k in range(operands):
@@ -71,11 +73,10 @@ def _entry() -> Callable[..., int]:
         call, owner = call_at(call_address), _array_at(identity(job_array))
         job = job_at(owner.data)
         call.job, call.numbers, call.columns = owner.data, _array_at(identity(numbers)).data, job.columns
-        if job.orders:
-            size = _plain_size(items, job.inputs, job.operands, job.itemsize, job.orders, owner.type)
-            if not size:
+        if job.columns == ANY_LENGTH:
+            call.columns = _plain_size(items, job.inputs, job.operands, job.itemsize, owner.type)
+            if not call.columns:
                 return DECLINED
-            call.columns = job.columns or size
         for k in range(job.operands):
             call.addresses[k] = _array_at(load64(items + 8 * k)).data * job.address_scales[k]
         call.tiles = (call.columns + job.tile_columns - 1) // job.tile_columns * job.lengths[1] * job.planes

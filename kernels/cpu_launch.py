@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuact.kernels import cpu_copy, cpu_kernels, cpu_threads
-from gpuact.kernels.cpu_entry import C_ORDER, FORTRAN_ORDER, entry
+from gpuact.kernels.cpu_entry import ANY_LENGTH, entry
 from gpuact.kernels.cpu_memory import FLUSHING_MODE, IEEE_MODE
 from gpuact.kernels.cpu_sweep import lanes
 from gpuact.kernels.cpu_tiles import BUFFER_BYTES, JOB
-from gpuact.kernels.plan import Launch, Loop, Shape
-from gpuact.kernels.spec import BIT, FLOATS, Operand, Recipe, Spec
+from gpuact.kernels.plan import Launch, Loop
+from gpuact.kernels.spec import BIT, Operand, Recipe, Spec
 
 _TILE_BYTES = 32 * 1024
 
@@ -33,7 +33,10 @@ class CpuLauncher(NamedTuple):
         return -(-loop.shape[loop.fold] // _tile(loop)[loop.fold])
 
     def holds_row(self, loop: Loop) -> bool:
-        return loop.shape[0] <= cpu_kernels.CHAIN**2 * lanes(loop.spec)
+        columns, *rows = loop.shape
+        # Many tiny rows go faster side by side, in several passes, than one at a time.
+        is_swarm = columns <= 16 and math.prod(rows) >= 512
+        return not is_swarm and columns <= cpu_kernels.CHAIN**2 * lanes(loop.spec)
 
     def prepare(self, loop: Loop) -> Launch:
         enter, job = entry(), _job(loop, self.stream)
@@ -46,20 +49,11 @@ class CpuLauncher(NamedTuple):
 
 
 @functools.lru_cache(maxsize=512)
-def plain_job(recipe: Recipe, dtype: np.dtype, inputs: int, shape: Shape | None) -> np.ndarray | None:
-    """A job that `entry` runs if the arrays are contiguous and alike, and otherwise declines.
-
-    A map takes any shape. A recipe with stages runs along the last axis of `shape`.
-    """
-    if dtype not in FLOATS or (shape is not None and (not shape or 0 in shape)):
-        return None
-    columns, rows = (shape[-1], math.prod(shape[:-1])) if shape else (2**40, 1)
+def plain_job(recipe: Recipe, dtype: np.dtype, inputs: int) -> np.ndarray:
+    """A job for `entry` that takes contiguous arrays of any shape, and declines all others."""
     spec = Spec(recipe, (Operand(dtype),) * inputs, (Operand(dtype),))
-    loop = Loop(spec, (columns, rows), ((dtype.itemsize, columns * dtype.itemsize),) * (inputs + 1))
-    if shape and not CpuLauncher().holds_row(loop):
-        return None
-    job = _job(loop, stream=False)
-    job["orders"], job["columns"] = (C_ORDER, columns) if shape else (C_ORDER | FORTRAN_ORDER, 0)
+    job = _job(Loop(spec, (2**40, 1), ((dtype.itemsize, 0),) * (inputs + 1)), stream=False)
+    job["columns"] = ANY_LENGTH
     return job
 
 

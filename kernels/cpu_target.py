@@ -36,7 +36,12 @@ def processor() -> Processor:
     triple, _, features = cpu_target.target_context.codegen().magic_tuple()
     has = set(features.split(","))
     is_arm = triple.startswith(("aarch64", "arm64"))
-    return Processor({"+avx512f", "+avx512bw"} <= has, is_arm or "+fma" in has, is_arm or "+f16c" in has, "+avx512bf16" in has)
+    return Processor(
+        {"+avx512f", "+avx512bw"} <= has,
+        is_arm or "+fma" in has,
+        is_arm or "+f16c" in has,
+        "+avx512bf16" in has,
+    )
 
 
 class _BFloat(ir.Type):
@@ -151,10 +156,12 @@ class Cpu(Target):
         binade = self.bitwise("and_", builder.bitcast(magnitude, self.integer), 0x7F800000)
         rounder = self.multiply(builder.bitcast(binade, self.real), self.constant(self.real, 2.0**13))
         rounder = self.at_least(rounder, self.constant(self.real, 0.5))
-        rounded = self.subtract(self.add(magnitude, rounder), rounder)
-        rebased = builder.bitcast(self.multiply(rounded, self.constant(self.real, 2.0**-112)), self.integer)
+        total, rounder = (builder.bitcast(y, self.integer) for y in (self.add(magnitude, rounder), rounder))
+        exponent = self.bitwise("lshr", self.bitwise("sub", rounder, 0x3F000000), 13)
+        bits = builder.add(exponent, builder.sub(total, rounder))
+        bits = self.select(self.compare(x, x, relation="=="), bits, self.constant(self.integer, 0x7E00))
         sign = self.bitwise("and_", self.bitwise("lshr", builder.bitcast(x, self.integer), 16), 0x8000)
-        return builder.trunc(builder.or_(self.bitwise("lshr", rebased, 13), sign), self.register(I16))
+        return builder.trunc(builder.or_(bits, sign), self.register(I16))
 
     # Memory
 

@@ -8,7 +8,16 @@ from __future__ import annotations
 import numpy as np
 
 from gpuact.kernels.cpu_compiler import native
-from gpuact.kernels.cpu_memory import call_kernel, load64, offset, record, stack_space, store64, swap_float_mode, viewer
+from gpuact.kernels.cpu_memory import (
+    call_kernel,
+    load64,
+    offset,
+    record,
+    stack_space,
+    store64,
+    swap_float_mode,
+    viewer,
+)
 
 MAX_OPERANDS = 8
 BUFFER_BYTES = 32 * 1024
@@ -23,8 +32,7 @@ JOB = record(
     inputs=np.int64,
     operands=np.int64,
     axes=np.int64,
-    orders=np.int64,  # if the arrays have not been checked, the contiguous orders that they may have
-    columns=np.int64,  # 0 for as many as the arrays have elements
+    columns=np.int64,
     rows=np.int64,
     planes=np.int64,
     tile_columns=np.int64,

@@ -17,7 +17,7 @@ import numpy as np
 from gpuact.kernels import cuda_compiler
 from gpuact.kernels.cuda_steps import Variant, divisor
 from gpuact.kernels.cuda_target import WIDEST_ACCESS
-from gpuact.kernels.plan import Launch, Loop, Shape, plan
+from gpuact.kernels.plan import Launch, Loop, Shape
 
 _MAX_THREADS = 1024
 _PACKS_PER_ROW_THREAD = 4
@@ -30,7 +30,12 @@ _tuning = {"threads": 256, "vectors": 2}
 def tune(*, threads: int, vectors: int) -> None:
     """Set the block size, and the 16-byte accesses per thread on contiguous arrays. For benchmarks."""
     _tuning.update(threads=threads, vectors=vectors)
-    plan.cache_clear()
+    launcher.cache_clear()
+
+
+@functools.cache
+def launcher(device: int, alignment: int) -> CudaLauncher:
+    return CudaLauncher(device, alignment, **_tuning)
 
 
 class _Grid(NamedTuple):
@@ -49,6 +54,8 @@ class CudaLauncher(NamedTuple):
     alignment: int
     """16 if every array starts on such a boundary, else 8 if its elements are aligned, else 1."""
 
+    threads: int
+    vectors: int
     shortest_row: int = 0
 
     def groups(self, loop: Loop) -> int:
@@ -66,11 +73,11 @@ class CudaLauncher(NamedTuple):
         if spec.recipe.stages:
             grid = _rowwise(loop, variant.lanes)
         elif loop.fold is not None:
-            grid = _folding(loop, variant.lanes, loop.fold, self.groups(loop))
+            grid = _folding(loop, variant.lanes, self.threads, loop.fold, self.groups(loop))
         elif _is_one_run(loop):
-            grid = _contiguous(loop, variant.lanes)
+            grid = _contiguous(loop, variant.lanes, self.threads, self.vectors)
         else:
-            grid = _strided(loop, variant.lanes, _in_packs(loop, variant.lanes))
+            grid = _strided(loop, variant.lanes, self.threads, _in_packs(loop, variant.lanes))
         compute, scales = spec.compute, [operand.address_scale for operand in spec.operands]
         example = (0,) * len(scales), (compute.type(0),) * len(spec.recipe.numbers), *grid.arguments
         most_threads = _MAX_THREADS if spec.recipe.stages else grid.threads
@@ -112,22 +119,22 @@ def _in_packs(loop: Loop, lanes: int) -> Shape:
     return loop.shape[0] // lanes, *loop.shape[1:]
 
 
-def _contiguous(loop: Loop, lanes: int) -> _Grid:
-    threads, vectors, size = _tuning["threads"], _tuning["vectors"], loop.shape[0]
+def _contiguous(loop: Loop, lanes: int, threads: int, vectors: int) -> _Grid:
+    size = loop.shape[0]
     tiles, left = divmod(size, threads * vectors * lanes)
     return _Grid("contiguous", (threads, vectors), tiles - (-left // threads), threads, (tiles, size))
 
 
-def _strided(loop: Loop, lanes: int, shape: Shape) -> _Grid:
+def _strided(loop: Loop, lanes: int, threads: int, shape: Shape) -> _Grid:
     """A thread for each item of `shape`, whose first axis counts packs."""
     strides = tuple(loop.along(axis, 1 if axis else lanes) for axis in range(len(shape)))
-    size, threads = math.prod(shape), _tuning["threads"]
+    size = math.prod(shape)
     return _Grid("strided", (), -(-size // threads), threads, (size, tuple(map(divisor, shape)), strides))
 
 
-def _folding(loop: Loop, lanes: int, axis: int, groups: int) -> _Grid:
+def _folding(loop: Loop, lanes: int, threads: int, axis: int, groups: int) -> _Grid:
     shape = _in_packs(loop, lanes)
-    grid = _strided(loop, lanes, (*shape[:axis], groups, *shape[axis + 1 :]))
+    grid = _strided(loop, lanes, threads, (*shape[:axis], groups, *shape[axis + 1 :]))
     hop = loop.along(axis, groups * (1 if axis else lanes), totals=0)
     return grid._replace(kernel="folding", options=(axis,), arguments=(*grid.arguments, hop, shape[axis]))
 

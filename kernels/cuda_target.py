@@ -29,7 +29,11 @@ class Gpu(Target):
         alignment: int,
     ) -> None:
         super().__init__(builder, spec, parts)
-        self.coarse, self.has_ampere, self.alignment = spec.storage.itemsize == 2, capability >= (8, 0), alignment
+        self.coarse, self.has_ampere, self.alignment = (
+            spec.storage.itemsize == 2,
+            capability >= (8, 0),
+            alignment,
+        )
 
     def register(self, element: ir.Type) -> ir.Type:
         return element

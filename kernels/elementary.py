@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Mapping
 from fractions import Fraction
 
 from gpuact.kernels import coefficients
@@ -18,7 +19,7 @@ EXP_SATURATES = 800.0
 """Beyond ± this, exp is 0 or inf in either precision."""
 
 
-def polynomial(x: Value, fits: dict[int, tuple[float, ...]]) -> Value:
+def polynomial(x: Value, fits: Mapping[int, tuple[float, ...]]) -> Value:
     return _horner(x, [x.target.lift(coefficient) for coefficient in fits[x.target.info.bits]])
 
 

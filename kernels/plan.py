@@ -140,7 +140,7 @@ class _Planner:
         totals = [output for output in outputs if output.flat_axes(shape)]
         lead = next((output for output in outputs if output not in totals), inputs[0])
         axes = _merge(shape, inputs + outputs, memory_order(shape, lead.strides))
-        if axes and axes[0].length < self.launcher.shortest_row:
+        if axes and axes[0].length < self.launcher.shortest_row * (2 if totals else 1):
             axes.insert(0, axes.pop(next((k for k, axis in enumerate(axes) if axis.length >= _LONG_RUN), 0)))
         if totals:
             self._add_reduction(recipe, inputs, outputs, axes, (inputs + outputs).index(totals[0]))
@@ -180,7 +180,9 @@ class _Planner:
         return _View(self.arrays + len(self.plan.scratch) - 1, dtype, _packed(shape, dtype, order))
 
     def _emit(self, loop: Loop, views: list[_View]) -> None:
-        self.plan.passes.append((self.launcher.prepare(loop), operator.itemgetter(*(view.slot for view in views))))
+        self.plan.passes.append(
+            (self.launcher.prepare(loop), operator.itemgetter(*(view.slot for view in views)))
+        )
 
 
 def _packed(shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Shape:

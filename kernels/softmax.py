@@ -65,7 +65,7 @@ def _weighted_dy(x: Value, dy: Value, peak: Value) -> Outputs:
 
 
 def _softmax_backward(x: Value, dy: Value, peak: Value, total: Value, weighted: Value) -> Outputs:
-    return _softmax_from_output(*_softmax(x, peak, total), dy, weighted * _share(peak, total))
+    return _softmax_from_output(_softmax(x, peak, total)[0], dy, weighted * _share(peak, total))
 
 
 def _expected_dy(y: Value, dy: Value) -> Outputs:
@@ -110,7 +110,9 @@ def _log_softmax_from_output(y: Value, dy: Value, unmasked: Value, pull: Value) 
 
 
 def _after_peak(terms: Form, totals: int, finish: Form) -> Recipe:
-    return Recipe(finish, stages=(Stage(_peak, Combine.MAX, 1), Stage(terms, Combine.SUM, totals)), may_flush=True)
+    return Recipe(
+        finish, stages=(Stage(_peak, Combine.MAX, 1), Stage(terms, Combine.SUM, totals)), may_flush=True
+    )
 
 
 class RowRecipes(NamedTuple):

@@ -105,7 +105,10 @@ def compile_cubins(call, dtype, capability):
 
     plan.plan.cache_clear()
     try:
-        with mock.patch.object(cuda_launch, "_load", compile_only):
+        with (
+            mock.patch.object(cuda_launch, "_load", compile_only),
+            mock.patch("gpuact.replay.layouts", return_value=None),
+        ):
             call(x)
     finally:
         plan.plan.cache_clear()
