@@ -10,6 +10,7 @@ from benchmarks.cells import Contender
 Meter = Callable[[Contender], list[float]]
 
 WAKE_UP = 1e-3  # calls are discarded for this long, while a thread pool wakes and the caches fill
+WARM_CALLS, WARM_LIMIT = 8, 8e-3  # a shared last-level cache takes several passes to give up its lines
 TURN = 2e-3
 SAMPLE = 2e-4  # short calls are timed in batches of this length
 LONG_CALL = 2e-2  # a call this long is a turn by itself
@@ -30,7 +31,8 @@ def host_time(contender: Contender) -> list[float]:
     estimate = _time_calls(contender, 1)
     if estimate > LONG_CALL:
         return [estimate]
-    while time.perf_counter() < awake:
+    ready = max(awake, time.perf_counter() + min(WARM_CALLS * estimate, WARM_LIMIT))
+    while time.perf_counter() < ready:
         estimate = min(estimate, _time_calls(contender, 1))
     batch = 1 if contender.restore else max(1, int(SAMPLE / estimate))
     return [_time_calls(contender, batch) for _ in range(max(2, int(TURN / (batch * estimate))))]

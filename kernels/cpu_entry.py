@@ -17,7 +17,7 @@ from gpuact.kernels.cpu_memory import acquire_gil, identity, load64, record, rel
 from gpuact.kernels.cpu_tiles import CALL, call_at, job_at
 
 DONE, DECLINED = 0, -1
-"""Any other answer is a number of threads to wake before asking again."""
+"""Any other answer is a number of threads to start before asking again."""
 
 ANY_LENGTH = -1
 """As a job's columns: it is for plain arrays of any shape, which have not been checked."""

@@ -43,7 +43,7 @@ class CpuLauncher(NamedTuple):
 
         def launch(numbers: np.ndarray, arrays: tuple[Any, ...]) -> None:
             while team := enter(job, numbers, arrays):
-                cpu_threads.wake(team)
+                cpu_threads.start(team)
 
         return launch
 

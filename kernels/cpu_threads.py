@@ -3,7 +3,7 @@
 Numba's own thread layers break under fork, under several Python threads or beside BLAS. Here the caller
 posts its call on a board and works on it. Helpers that are awake join in, each from its own stretch of
 tiles so that it finds them in its cache next time, and whoever is early takes from the others. A helper
-watches the board for a moment after each call and then goes back to sleep in an executor.
+watches the board for a moment after each call and then sleeps on a lock, all without the GIL.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numba import config, types
+from numba.core.compiler_lock import global_compiler_lock
 
 from gpuact.kernels import cpu_compiler
 from gpuact.kernels.cpu_compiler import native
@@ -27,7 +27,7 @@ from gpuact.kernels.cpu_tiles import call_at, run_tile
 _MAX_THREADS = 256
 
 WORK_PER_THREAD = 48 * 1024
-_WORK_PER_WAKE = 2 * 1024 * 1024
+_WORK_PER_WAKE = 1024 * 1024
 """Waking a helper is slow, so it waits until this much work has gone without help."""
 
 _PATIENCE = 1000
@@ -38,7 +38,12 @@ _LINE = 128
 _LIMIT, _TAKEN, _UNHELPED = 0, 8, 16
 _POSTING, _CALL, _TEAM = _LINE, _LINE + 8, _LINE + 16  # a posting is odd while it is open
 _WORKING = 2 * _LINE
-_NEXT_TILE, _AWAKE = 3 * _LINE, 3 * _LINE + _LINE // 2  # the first of one for each seat
+_NEXT_TILE, _STATE, _BED = 3 * _LINE, 3 * _LINE + 64, 3 * _LINE + 72  # the first of one for each seat
+_ABSENT, _AWAKE, _ASLEEP = range(3)
+
+_new_lock = types.ExternalFunction("PyThread_allocate_lock", types.int64())
+_acquire = types.ExternalFunction("PyThread_acquire_lock", types.int32(types.int64, types.int32))
+_release = types.ExternalFunction("PyThread_release_lock", types.void(types.int64))
 
 _board = np.zeros((3 + _MAX_THREADS) * _LINE // 8, np.int64)
 BOARD = _board.ctypes.data
@@ -60,13 +65,16 @@ def _work(board: int, seat: int) -> None:
 
 @native(no_cpython_wrapper=True)
 def run(board: int, call: int, work: int) -> int:
-    """Run every tile and return 0, or run none and return how many threads to `wake` first."""
+    """Run every tile and return 0, or run none and return how many threads to `start` first."""
     tiles = call_at(call).tiles
     team = min(load64(board + _LIMIT), tiles, work // WORK_PER_THREAD)
-    if team > 1 and not atomic_load(board + _AWAKE + (team - 1) * _LINE):
-        if atomic_add(board + _UNHELPED, work) + work >= _WORK_PER_WAKE:
+    if team > 1 and atomic_load(board + _STATE + (team - 1) * _LINE) != _AWAKE:
+        if atomic_add(board + _UNHELPED, work) + work < _WORK_PER_WAKE:
+            team = 1
+        elif atomic_load(board + _STATE + (team - 1) * _LINE) == _ABSENT:
             return team
-        team = 1
+        else:
+            atomic_swap(board + _UNHELPED, 0)
     if team <= 1 or atomic_swap(board + _TAKEN, 1):
         for tile in range(tiles):
             run_tile(call, tile)
@@ -76,6 +84,10 @@ def run(board: int, call: int, work: int) -> int:
     store64(board + _CALL, call)
     store64(board + _TEAM, team)
     atomic_add(board + _POSTING, 1)
+    for seat in range(1, team):
+        if atomic_load(board + _STATE + seat * _LINE) == _ASLEEP:
+            atomic_swap(board + _STATE + seat * _LINE, _AWAKE)
+            _release(load64(board + _BED + seat * _LINE))
     _work(board, 0)
     atomic_add(board + _POSTING, 1)
     looks = 0
@@ -88,9 +100,11 @@ def run(board: int, call: int, work: int) -> int:
 
 
 def _helper() -> Callable[[int, int], None]:
-    def watch(board: int, seat: int) -> None:
-        seen = looks = 0
-        while looks < _PATIENCE and seat < atomic_load(board + _LIMIT):
+    def serve(board: int, seat: int) -> None:
+        bed, seen, looks = _new_lock(), 0, 0
+        _acquire(bed, 1)
+        store64(board + _BED + seat * _LINE, bed)
+        while atomic_load(board + _LIMIT):
             posting = atomic_load(board + _POSTING)
             if posting % 2 and posting != seen and seat < load64(board + _TEAM):
                 atomic_add(board + _WORKING, 1)
@@ -98,41 +112,37 @@ def _helper() -> Callable[[int, int], None]:
                     _work(board, seat)
                 atomic_add(board + _WORKING, -1)
                 seen, looks = posting, 0
-            else:
+            elif looks < _PATIENCE:
                 looks += 1
                 yield_processor()
-        atomic_swap(board + _AWAKE + seat * _LINE, 0)
+            else:
+                atomic_swap(board + _STATE + seat * _LINE, _ASLEEP)
+                _acquire(bed, 1)
+                looks = 0
 
-    return watch
-
-
-class _Helpers:
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.executor = ThreadPoolExecutor(_MAX_THREADS, "gpuact")
-
-    def wake(self, team: int) -> None:
-        watch = cpu_compiler.build(_helper, signature=(types.int64,) * 2, nogil=True).call
-        with self.lock:
-            _board[_UNHELPED // 8] = 0
-            for seat in range(1, team):
-                if not _board[(_AWAKE + seat * _LINE) // 8]:
-                    _board[(_AWAKE + seat * _LINE) // 8] = 1
-                    # With no thread to be had, as at shutdown, the caller does that seat's share.
-                    with contextlib.suppress(RuntimeError):
-                        self.executor.submit(watch, BOARD, seat)
-
-    def forget(self) -> None:
-        """A forked child has none of its parent's threads."""
-        self.__init__()  # type: ignore[misc]
-        _board[_TAKEN // 8 :] = 0
+    return serve
 
 
-_helpers = _Helpers()
-wake = _helpers.wake
+def start(team: int) -> None:
+    """See that each seat of a team has a helper."""
+    serve = cpu_compiler.build(_helper, signature=(types.int64,) * 2, nogil=True).call
+
+    def run_helper(board: np.ndarray, seat: int) -> None:  # holds the board, even past interpreter exit
+        serve(board.ctypes.data, seat)
+
+    with global_compiler_lock:  # any lock would do, and this one is safe across fork
+        for seat in range(1, team):
+            state = (_STATE + seat * _LINE) // 8
+            if _board[state] == _ABSENT:
+                _board[state] = _AWAKE
+                # With no thread to be had, as at shutdown, the caller does that seat's share.
+                with contextlib.suppress(RuntimeError):
+                    threading.Thread(target=run_helper, args=(_board, seat), name="gpuact", daemon=True).start()
+
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_helpers.forget)
+    # A forked child has none of its parent's helpers.
+    os.register_at_fork(after_in_child=lambda: _board[_TAKEN // 8 :].fill(0))
 
 
 def get_num_threads() -> int:
