@@ -68,7 +68,9 @@ def race(cell: Cell, entrants: dict[str, Entrant], meter: Meter, rounds: int) ->
             machine.settle()
             crowded.append(meter is host_time and machine.is_crowded())
             with contenders[name].setting():
-                samples[name] += meter(contenders[name])
+                turn = meter(contenders[name])
+            # A turn is spoiled by a busy neighbour, or by a pool's thread landing on the caller's core.
+            samples[name] = min(turn, samples[name] or turn, key=np.median)
         best = {name: min(samples[name]) for name in running if name in PEER_NAMES}
         cutoff = max(HOPELESS_RATIO * min(best.values(), default=0), LONG_CALL)
         running = [name for name in reversed(running) if best.get(name, 0) <= cutoff]

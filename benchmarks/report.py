@@ -22,10 +22,11 @@ PEER_NOTES = (
     " conventions differ."
 )
 METHOD = (
-    "Figures are medians. The libraries take turns on the same values and cores, each with arrays of its"
-    " own type, and each allocates its result. No autograd is timed. A backward cell starts from x and dy,"
-    " so a peer whose kernel needs y computes it first; the `from_output` cells give y to all. NumPy"
-    " computes 16-bit types in float32, and PyTorch is given huge pages, as NumPy has by default."
+    "A figure is the median of a library's best turn. The libraries take turns on the same values and"
+    " cores, each with arrays of its own type, and each allocates its result. No autograd is timed. A"
+    " backward cell starts from x and dy, so a peer whose kernel needs y computes it first; the"
+    " `from_output` cells give y to all. NumPy computes 16-bit types in float32, and PyTorch is given huge"
+    " pages, as NumPy has by default."
 )
 # The suites that are shown cell by cell.
 LISTED = {

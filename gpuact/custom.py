@@ -11,8 +11,7 @@ from typing import Any, Self
 import cloudpickle
 
 from gpuact import parameters
-from gpuact.elementwise import Activation, tasks
-from gpuact.engine import Memo
+from gpuact.elementwise import Activation, Tasks
 from gpuact.kernels.tape import Step, Tape
 from gpuact.op import REQUIRED
 from gpuact.tracing import Traced
@@ -79,13 +78,13 @@ class CustomActivation(Activation):
         return self._definition(), self._params
 
     @functools.cached_property
-    def _tasks_of(self) -> Callable[[Tape], Memo]:
+    def _tasks_of(self) -> Callable[[Tape], Tasks]:
         return functools.lru_cache(maxsize=4)(
-            functools.partial(tasks, arguments=self._params, may_flush=True)
+            functools.partial(Tasks, arguments=self._params, may_flush=True)
         )
 
     @property
-    def _tasks(self) -> Memo:  # type: ignore[override]
+    def _tasks(self) -> Tasks:  # type: ignore[override]
         return self._tasks_of(self._definition())
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy import ndarray
 
 from gpuact import parameters
@@ -14,29 +15,52 @@ from gpuact.backend import Array
 from gpuact.call import Call, require_shape
 from gpuact.engine import Mask, Memo, Task
 from gpuact.kernels import forms
+from gpuact.kernels.cpu_entry import DONE
 from gpuact.kernels.formula import BuiltIn, Rule
 from gpuact.kernels.spec import Formula, Recipe
 from gpuact.op import ShapePreservingOp
 from gpuact.tracing import Traced
 
+_empty_like = np.empty_like.__wrapped__  # type: ignore[attr-defined]  # without the search for overrides
+
+
+class Tasks(Memo):
+    """For a formula and its arguments, a `Task` for each of `forms`, and the shortcuts of two."""
+
+    __slots__ = ("backward", "forward")
+
+    def __init__(self, formula: Formula, arguments: dict[str, Any], may_flush: bool) -> None:
+        numbers = {name: value for name, value in arguments.items() if isinstance(value, float)}
+        choices = tuple((name, value) for name, value in arguments.items() if name not in numbers)
+        recipe = Recipe(forms.forward, formula, choices, tuple(numbers), may_flush=may_flush)
+        super().__init__(lambda form: Task(recipe._replace(form=form), list(numbers.values())))
+        self.forward, self.backward = self[forms.forward].shortcuts(1), self[forms.backward].shortcuts(2)
+
 
 class Activation(ShapePreservingOp):
     """A function of each element."""
 
-    _tasks: Memo
-    """A `Task` for each of `forms`."""
+    _tasks: Tasks
+
+    # Contiguous NumPy arrays take a shortcut. A call to any helper would add a fifth to its time.
 
     def __call__(self, x: Array, *, out: Array | None = None, **params: Any) -> Array:
         op = self.bind(**params) if params else self
-        if type(x) is ndarray and (y := op._tasks[forms.forward].shortcut((x,), out)) is not None:
-            return y
+        if type(x) is ndarray:
+            y = _empty_like(x) if out is None else out
+            if op._tasks.forward[x.dtype]((x, y)) == DONE:
+                return y
+            del y
         return op._dispatch("__call__", (x,), out)
 
     def backward(self, x: Array, dy: Array, *, out: Array | None = None, **params: Any) -> Array:
         """dy times the derivative at x."""
         op = self.bind(**params) if params else self
-        if type(x) is ndarray and (dx := op._tasks[forms.backward].shortcut((x, dy), out)) is not None:
-            return dx
+        if type(x) is ndarray:
+            dx = _empty_like(x) if out is None else out
+            if op._tasks.backward[x.dtype]((x, dy, dx)) == DONE:
+                return dx
+            del dx
         return op._dispatch("backward", (x, dy), out)
 
     def _formula_and_arguments(self) -> tuple[Formula, dict[str, Any]]:
@@ -77,13 +101,6 @@ class Activation(ShapePreservingOp):
         return [mask.words for mask in masks], compute_gradients
 
 
-def tasks(formula: Formula, arguments: dict[str, Any], may_flush: bool) -> Memo:
-    numbers = {name: value for name, value in arguments.items() if isinstance(value, float)}
-    choices = tuple((name, value) for name, value in arguments.items() if name not in numbers)
-    recipe = Recipe(forms.forward, formula, choices, tuple(numbers), may_flush=may_flush)
-    return Memo(lambda form: Task(recipe._replace(form=form), list(numbers.values())))
-
-
 class BuiltInActivation(Activation):
     _formula: BuiltIn
 
@@ -117,8 +134,8 @@ class BuiltInActivation(Activation):
         return self._formula, self._params | (constants(**self._params) if constants else {})
 
     @functools.cached_property
-    def _tasks(self) -> Memo:  # type: ignore[override]
-        return tasks(*self._formula_and_arguments(), may_flush=not self._formula.piecewise)
+    def _tasks(self) -> Tasks:  # type: ignore[override]
+        return Tasks(*self._formula_and_arguments(), may_flush=not self._formula.piecewise)
 
     @property
     def _masks(self) -> int:

@@ -14,7 +14,6 @@ from gpuact.kernels.plan import Launch, Shape, dense_strides, memory_order, plan
 from gpuact.kernels.spec import BIT, FLOATS, Recipe, compute_type
 
 _WORD = np.dtype(np.int32)
-_empty_like = np.empty_like.__wrapped__  # type: ignore[attr-defined]  # without the search for overrides
 
 Launched = tuple[Launch, np.ndarray, tuple[Array, ...]]
 
@@ -35,21 +34,18 @@ class Task:
 
     def __init__(self, recipe: Recipe, numbers: Sequence[float] = ()) -> None:
         self.recipe, self.numbers = recipe, np.array(numbers, np.float64)
-        self._shortcuts: dict[Any, Callable[[tuple[Array, ...]], int]] = {}
 
-    def shortcut(self, inputs: tuple[Array, ...], out: Array | None) -> Array | None:
-        """The one result for contiguous NumPy arrays. Given anything else, do nothing and return None."""
-        x = inputs[0]
-        try:
-            enter = self._shortcuts[x.dtype]
-        except KeyError:
-            if x.dtype not in FLOATS:
-                return None
-            job = cpu_launch.plain_job(self.recipe, x.dtype, len(inputs))
-            enter = self._shortcuts[x.dtype] = functools.partial(cpu_entry.entry(), job, self.numbers)
-        if out is None:
-            out = _empty_like(x)
-        return None if enter(inputs + (out,)) else out  # noqa: RUF005
+    def shortcuts(self, inputs: int) -> Memo:
+        """By dtype, a function that runs on plain inputs and one output, and declines all others."""
+
+        def make(dtype: np.dtype) -> Callable[[tuple[Array, ...]], int]:
+            if dtype not in FLOATS:
+                return lambda arrays: cpu_entry.DECLINED
+            return functools.partial(
+                cpu_entry.entry(), cpu_launch.plain_job(self.recipe, dtype, inputs), self.numbers
+            )
+
+        return Memo(make)
 
 
 class Mask(NamedTuple):

@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from numpy import ndarray
-
 from gpuact.backend import Array
 from gpuact.call import Call, Like, along, require_axis, require_shape
 from gpuact.elementwise import Activation
@@ -100,12 +98,7 @@ class Gated(FusedOp):
     inputs = ("gate", "up")
 
     def __call__(self, gate: Array, up: Array, *, out: Array | None = None, **params: Any) -> Array:
-        op = self.bind(**params) if params else self
-        if type(gate) is ndarray and not op._missing:
-            y = op._activation._tasks[forms.gated].shortcut((gate, up), out)
-            if y is not None:
-                return y
-        return op._dispatch("__call__", (gate, up), out)
+        return self.bind(**params)._dispatch("__call__", (gate, up), out)
 
     def backward(
         self, gate: Array, up: Array, dy: Array, *, out: Any = None, **params: Any

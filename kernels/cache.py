@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 import hashlib
 import os
 import sys
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import llvmlite.binding
 import numba
+import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 from numba.misc.appdirs import user_cache_dir
 
@@ -25,16 +25,18 @@ if sys.platform != "win32":
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
-@functools.cache
-def _sources_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+# Read at import, so that a later edit cannot put this process's code under the new sources' name.
+_SOURCES = hashlib.sha256(
+    b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+).hexdigest()
 
 
 def _describe(part: object) -> str:
     """A repr that is the same in every process."""
     if isinstance(part, types.FunctionType):
         return f"{part.__module__}.{part.__qualname__}"
+    if isinstance(part, np.dtype):
+        return part.name + part.str  # bfloat16's repr leaves out the byte order
     if isinstance(part, tuple):
         return f"({', '.join(map(_describe, part))})"
     return part.name if isinstance(part, enum.Enum) else repr(part)
@@ -43,7 +45,7 @@ def _describe(part: object) -> str:
 def key(*parts: object) -> str:
     """Names what `parts` compile to with these sources and these tools."""
     tools = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
-    return hashlib.sha256(_describe((_sources_digest(), tools, parts)).encode()).hexdigest()[:32]
+    return hashlib.sha256(_describe((_SOURCES, tools, parts)).encode()).hexdigest()[:32]
 
 
 def fetch(name: str, build: Callable[[], bytes]) -> bytes:

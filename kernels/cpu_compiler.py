@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numba import njit
+from numba import config, njit
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
@@ -34,6 +34,8 @@ def build(
     make: Callable[..., Callable[..., Any]], *options: Any, signature: Any, nogil: bool = False
 ) -> Compiled:
     """Compile the function that `make(*options)` returns."""
+    if config.DISABLE_JIT:
+        raise RuntimeError("gpuact's kernels exist only as compiled code; unset NUMBA_DISABLE_JIT")
     context = cpu_target.target_context
     name = cache.key(make, options, context.codegen().magic_tuple())
     fresh: list[CompileResult] = []

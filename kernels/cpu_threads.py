@@ -137,7 +137,9 @@ def start(team: int) -> None:
                 _board[state] = _AWAKE
                 # With no thread to be had, as at shutdown, the caller does that seat's share.
                 with contextlib.suppress(RuntimeError):
-                    threading.Thread(target=run_helper, args=(_board, seat), name="gpuact", daemon=True).start()
+                    threading.Thread(
+                        target=run_helper, args=(_board, seat), name="gpuact", daemon=True
+                    ).start()
 
 
 if sys.platform != "win32":

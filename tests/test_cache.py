@@ -3,8 +3,11 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
+import numpy as np
 import pytest
 
+import gpuact as ga
 from tests.processes import ROOT, run_script
 
 
@@ -83,3 +86,9 @@ def test_edited_sources_take_effect(run, tmp_path):
     for source in package.rglob("*.py"):
         source.write_bytes(source.read_bytes().replace(b"1.7159", b"2.7159"))
     assert limit() == pytest.approx(2.7159)
+
+
+def test_the_two_byte_orders_of_bfloat16_have_their_own_kernels():
+    x = np.array([-2, 3], ml_dtypes.bfloat16)
+    assert ga.cube(x).tolist() == [-8, 27]
+    assert ga.cube(x.view(np.uint16).byteswap().view(x.dtype.newbyteorder())).tolist() == [-8, 27]
