@@ -36,6 +36,8 @@ class Device(Backend):
         return f"on GPU {self.index}"
 
     def as_current(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if cupy.cuda.runtime.getDevice() == self.index:
+            return function(*arguments)
         with cupy.cuda.Device(self.index):
             return function(*arguments)
 
@@ -50,7 +52,7 @@ class Device(Backend):
         return array.data.ptr
 
     def matmul_type(self, dtype: np.dtype) -> np.dtype:
-        return FLOAT32 if dtype == BFLOAT16 else dtype
+        return FLOAT32 if dtype == BFLOAT16 and cuda_launch.capability_of(self.index) < (8, 0) else dtype
 
 
 device = functools.cache(Device)
@@ -70,13 +72,13 @@ def adopt(array: Any) -> tuple[Device, Array]:
 def _from_interface(owner: Any) -> Array:
     # Given the producer's stream, CuPy would block the host until that stream is idle.
     interface = owner.__cuda_array_interface__
-    array = cupy.asarray(
-        types.SimpleNamespace(__cuda_array_interface__=interface | {"stream": None}, owner=owner)
-    )
-    if interface.get("stream") is not None:
-        with cupy.cuda.Device(array.device.id):
+    unsynchronised = types.SimpleNamespace(__cuda_array_interface__=interface | {"stream": None}, owner=owner)
+    # CuPy would also copy an array to the current device. An empty one has no address, and so no device.
+    address, runtime = interface["data"][0], cupy.cuda.runtime
+    with cupy.cuda.Device(runtime.pointerGetAttributes(address).device if address else runtime.getDevice()):
+        if interface.get("stream") is not None:
             cupy.cuda.get_current_stream().wait_event(foreign_stream(interface["stream"]).record())
-    return array
+        return cupy.asarray(unsynchronised)
 
 
 def foreign_stream(handle: int) -> Any:

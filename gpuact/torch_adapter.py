@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from gpuact.backend import Array
+from gpuact.call import is_cuda
 from gpuact.kernels.spec import BFLOAT16
 from gpuact.pullback import Pullback
 
@@ -17,6 +18,10 @@ from gpuact.pullback import Pullback
 def apply(op: Any, method: str, inputs: tuple[Any, ...], out: Any) -> Any:
     outs = out if isinstance(out, tuple) else (out,)
     tensors = [value for value in inputs + outs if isinstance(value, torch.Tensor)]
+    if any(not isinstance(value, torch.Tensor) and is_cuda(value) for value in inputs + outs):
+        raise TypeError(
+            "tensors are mixed with other CUDA arrays, whose stream differs; use torch.from_dlpack"
+        )
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         _refuse_tangents(tensors)
         return _run(getattr(op, method), inputs, out)
@@ -42,7 +47,7 @@ def _refuse_tangents(tensors: list[Any]) -> None:
 
 def _run(function: Callable[..., Any], inputs: tuple[Any, ...], out: Any) -> Any:
     """Call `function` on arrays, and give its results as tensors."""
-    with _on_torch_stream(inputs):
+    with _on_torch_stream(inputs + (out if isinstance(out, tuple) else (out,))):
         places = _each(out, torch.Tensor, _as_array)
         result = function(*_each(inputs, torch.Tensor, _as_array), out=places)
         if out is None:
@@ -124,7 +129,10 @@ def _as_tensors(result: Any) -> Any:
     if result is None or isinstance(result, Pullback):
         return result
     if not isinstance(result, np.ndarray):
-        return torch.from_dlpack(result)
+        # The memory is torch's own. Through DLPack, torch would not know that, and ignore record_stream().
+        storage, dtype = result.data.mem._owner.untyped_storage(), getattr(torch, result.dtype.name)
+        strides = [stride // result.itemsize for stride in result.strides]
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, result.shape, strides)
     if result.dtype == BFLOAT16:
         return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(result)

@@ -74,7 +74,7 @@ def rowwise(variant: Variant) -> Any:
     stages = [variant._replace(spec=stage) for stage in variant.spec.stages]
     first, last, has_two_stages = _reduce_row(stages[0]), _reduce_row(stages[-1]), len(stages) == 2
     stash, finish = cuda_steps.stash_pack(variant), cuda_steps.use_stashed_pack(variant)
-    lanes, inputs = variant.lanes, len(variant.spec.inputs)
+    await_stash, lanes, inputs = cuda_steps.await_stash(variant), variant.lanes, len(variant.spec.inputs)
 
     @cuda.jit
     def kernel(
@@ -87,6 +87,7 @@ def rowwise(variant: Variant) -> Any:
         share = member * lanes, team * lanes, (cuda.threadIdx.x >> team_bits) * inputs * columns, columns
         for pack in range(packs):
             stash(addresses, share, pack)
+        await_stash()
         known = numbers + first(addresses, numbers, share, packs, team)
         if has_two_stages:
             known = known + last(addresses, known, share, packs, team)

@@ -19,8 +19,8 @@ from gpuact.kernels.cuda_steps import Variant, divisor
 from gpuact.kernels.cuda_target import WIDEST_ACCESS
 from gpuact.kernels.plan import Launch, Loop, Shape
 
-_MAX_THREADS = 1024
-_PACKS_PER_ROW_THREAD = 4
+_LARGEST_TEAM = 512  # so that a second block can load while the first one computes
+_PACKS_PER_ROW_THREAD = 8
 _MAX_DYNAMIC_SHARED_SIZE = 8  # a CUfunction_attribute
 _STATIC_SHARED_BYTES = 2048  # room for the totals of the warps, and for the driver's own use
 
@@ -80,7 +80,7 @@ class CudaLauncher(NamedTuple):
             grid = _strided(loop, variant.lanes, self.threads, _in_packs(loop, variant.lanes))
         compute, scales = spec.compute, [operand.address_scale for operand in spec.operands]
         example = (0,) * len(scales), (compute.type(0),) * len(spec.recipe.numbers), *grid.arguments
-        most_threads = _MAX_THREADS if spec.recipe.stages else grid.threads
+        most_threads = _LARGEST_TEAM if spec.recipe.stages else grid.threads
         function = _load(self.device, grid.kernel, variant, grid.options, _zeroed(example), most_threads)
         blocks, threads, rest = (grid.blocks,), (grid.threads,), tuple(_flattened(grid.arguments))
 
@@ -92,7 +92,7 @@ class CudaLauncher(NamedTuple):
         return launch
 
     def _variant(self, loop: Loop) -> Variant:
-        spec, capability = loop.spec, _capability(self.device)
+        spec, capability = loop.spec, capability_of(self.device)
         lanes = 8 if spec.has_mask else WIDEST_ACCESS // spec.storage.itemsize
         if self.alignment == WIDEST_ACCESS and _splits_into_packs(loop, lanes):
             return Variant(spec, capability, lanes, WIDEST_ACCESS)
@@ -121,6 +121,8 @@ def _in_packs(loop: Loop, lanes: int) -> Shape:
 
 def _contiguous(loop: Loop, lanes: int, threads: int, vectors: int) -> _Grid:
     size = loop.shape[0]
+    if lanes == 1:
+        vectors *= 4  # narrow accesses need more of them in flight
     tiles, left = divmod(size, threads * vectors * lanes)
     return _Grid("contiguous", (threads, vectors), tiles - (-left // threads), threads, (tiles, size))
 
@@ -141,7 +143,7 @@ def _folding(loop: Loop, lanes: int, threads: int, axis: int, groups: int) -> _G
 
 def _rowwise(loop: Loop, lanes: int) -> _Grid:
     columns, *shape = loop.shape
-    team = min(_MAX_THREADS, 1 << ((columns - 1) // (lanes * _PACKS_PER_ROW_THREAD)).bit_length())
+    team = min(_LARGEST_TEAM, 1 << ((columns - 1) // (lanes * _PACKS_PER_ROW_THREAD)).bit_length())
     threads, rows = team if team > 32 else 128, math.prod(shape)
     strides = tuple(loop.along(axis) for axis in range(1, len(loop.shape)))
     arguments = rows, tuple(map(divisor, shape)), strides, columns, team.bit_length() - 1
@@ -171,7 +173,7 @@ def _zeroed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @functools.cache
-def _capability(device: int) -> tuple[int, int]:
+def capability_of(device: int) -> tuple[int, int]:
     return divmod(int(cupy.cuda.Device(device).compute_capability), 10)
 
 

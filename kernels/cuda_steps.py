@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 
-from gpuact.kernels.cuda_target import GLOBAL, SHARED, Gpu
+from gpuact.kernels.cuda_target import SHARED, Gpu
 from gpuact.kernels.spec import Access, Spec
 from gpuact.kernels.steps import Scalars, along_row, instruction, moved, read, write
 from gpuact.kernels.target import I8, I64, call
@@ -114,8 +114,17 @@ def stash_pack(variant: Variant) -> Any:
     def emit(builder: ir.IRBuilder, addresses: Scalars, share: Scalars, pack: ir.Value) -> None:
         target = variant.target(builder)
         for source, place in zip(*_places(builder, spec, addresses, share, pack), strict=False):
-            words = target.load_words(source, size, max(4, spec.storage.itemsize), GLOBAL)
-            target.store_words(place, words, SHARED)
+            target.stash(source, place, size)
+
+    return emit
+
+
+def await_stash(variant: Variant) -> Any:
+    """(): wait for this thread's copies. It reads no others."""
+
+    @instruction()
+    def emit(builder: ir.IRBuilder) -> None:
+        variant.target(builder).await_stash()
 
     return emit
 

@@ -87,7 +87,7 @@ class Gpu(Target):
         if dtype == BIT:
             return self._load_mask(address)
         count = 1 if operand.access is Access.SAME else self.parts
-        words = self.load_words(address, count * dtype.itemsize, max(4, dtype.itemsize), space)
+        words = self._load_words(address, count * dtype.itemsize, max(4, dtype.itemsize), space)
         if dtype.itemsize > 2 or count == 1:
             parts = [self.decode(word, dtype) for word in words]
         else:
@@ -99,12 +99,33 @@ class Gpu(Target):
         if dtype == BIT:
             self._store_mask(address, x)
         elif dtype.itemsize > 2 or len(x.parts) == 1:
-            self.store_words(address, [self.encode(part, dtype) for part in x.parts], GLOBAL)
+            self._store_words(address, [self.encode(part, dtype) for part in x.parts], GLOBAL)
         else:
             pairs = zip(x.parts[::2], x.parts[1::2], strict=True)
-            self.store_words(address, [self._encode_pair(*pair, dtype) for pair in pairs], GLOBAL)
+            self._store_words(address, [self._encode_pair(*pair, dtype) for pair in pairs], GLOBAL)
 
-    def load_words(self, address: ir.Value, size: int, word_size: int, space: int) -> list[ir.Value]:
+    def stash(self, source: ir.Value, place: ir.Value, size: int) -> None:
+        """Start a copy from global to shared memory. All of a thread's copies can be in flight at once."""
+        if not self.has_ampere or not 4 <= size <= self.alignment:
+            self._store_words(place, self._load_words(source, size, min(size, 4), GLOBAL), SHARED)
+            return
+        policy = "cg" if size == WIDEST_ACCESS else "ca"
+        self._ordered(
+            f"cp.async.{policy}.shared.global [$0], [$1], {size};", self.builder.trunc(place, I32), source
+        )
+
+    def await_stash(self) -> None:
+        if self.has_ampere:
+            self._ordered("cp.async.wait_all;")
+
+    def _ordered(self, text: str, *arguments: ir.Value) -> None:
+        kinds = [argument.type for argument in arguments]
+        constraints = ",".join([*(_REGISTER_CLASSES[str(kind)] for kind in kinds), "~{memory}"])
+        self.builder.asm(
+            ir.FunctionType(ir.VoidType(), kinds), text, constraints, arguments, side_effect=True
+        )
+
+    def _load_words(self, address: ir.Value, size: int, word_size: int, space: int) -> list[ir.Value]:
         word_size, words = min(word_size, size), []
         for offset in range(0, size, WIDEST_ACCESS):
             kind = ir.VectorType(ir.IntType(8 * word_size), min(size, WIDEST_ACCESS) // word_size)
@@ -112,7 +133,7 @@ class Gpu(Target):
             words += [self.builder.extract_element(access, I32(lane)) for lane in range(kind.count)]
         return words
 
-    def store_words(self, address: ir.Value, words: list[ir.Value], space: int) -> None:
+    def _store_words(self, address: ir.Value, words: list[ir.Value], space: int) -> None:
         word_size = words[0].type.width // 8
         for first in range(0, len(words), WIDEST_ACCESS // word_size):
             access = vector(self.builder, words[first : first + WIDEST_ACCESS // word_size])

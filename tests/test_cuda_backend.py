@@ -107,6 +107,23 @@ def test_two_gpus_are_refused(cuda, second_gpu, name, call):
     assert_identical(cuda.get(other), normal(5))
 
 
+@needs_emulator
+@each_half_dtype
+def test_a_gpu_without_packed_conversions_agrees(dtype):
+    """sm_75 has its own conversions, comparisons and copies, which an emulated H100 never runs."""
+    script = f"""
+    from tests.arrays import assert_close, normal
+    from tests.backends import load_backend
+    cuda, dtype = load_backend("cuda"), np.dtype({np.dtype(dtype).name!r})
+    cuda.xp.cuda.Device.compute_capability = "75"
+    x = normal((3, 2056)).astype(dtype)
+    for op in ga.gelu, ga.softmax:
+        assert_close(cuda.call(op, x), op(x), dtype.type)
+    print(*cuda.call(ga.hardtanh, np.resize([np.nan, -np.inf], 8192).astype(dtype))[:2])
+    """
+    assert [repr(float(word)) for word in run_script(script).split()] == ["nan", "-1.0"]
+
+
 # Other libraries' arrays
 
 

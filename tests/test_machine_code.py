@@ -31,7 +31,7 @@ LISTING_LINE = re.compile(
     r"/\*(?P<address>[0-9a-f]+)\*/\s+(?P<guard>@\S+)?\s*(?P<opcode>[\w.]+)(?P<operands>.*);"
 )
 
-WIDE_LOAD = re.compile(r"LDG\..*128")
+WIDE_LOAD = re.compile(r"LDG(STS)?\..*128")
 WIDE_STORE = re.compile(r"STG\..*128")
 LOCAL_ACCESS = re.compile(r"LDL|STL")
 FLOAT64_ARITHMETIC = re.compile(r"D(ADD|MUL|FMA|SETP|MNMX)|.*\.F64|MUFU\..*64H")
@@ -195,6 +195,13 @@ def test_only_float64_kernels_compute_in_float64(capability):
 def test_sums_use_no_atomics(capability):
     """The order of atomic additions, and so the bits of their sum, would change from run to run."""
     assert kernels_with(FLOAT_ATOMIC, capability) == {"offender"}
+
+
+@each_capability
+def test_copies_to_shared_memory_are_waited_for(capability):
+    copying = kernels_with(re.compile("LDGSTS"), capability)
+    assert copying == (set() if capability < (8, 0) else {("rows", 0), ("rows, backward", 0)})
+    assert copying <= kernels_with(re.compile("LDGDEPBAR"), capability)
 
 
 def instructions_per_byte(code):

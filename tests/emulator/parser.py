@@ -27,7 +27,7 @@ VARIABLE = re.compile(
     r"(?:\s*=\s*(?P<values>.*))?",
     re.S,
 )
-WITHOUT_RESULT = {"st", "red", "bar", "barrier", "trap"}
+WITHOUT_RESULT = {"st", "cp", "red", "bar", "barrier", "trap"}
 
 
 class Register(NamedTuple):

@@ -37,6 +37,24 @@ def store(space, count, dtype):
     return Operation(function, ADDRESS + [dtype] * count, needs_threads=True)
 
 
+@opcode(r"cp\.async\.c[ag]\.shared\.global")
+def copy_to_shared():
+    """The copy is done at once, so a missing wait goes unnoticed here: see test_machine_code."""
+
+    def function(threads, place, place_offset, source, source_offset, size):
+        memory = threads.batch.memory
+        cells = memory["global"].load(threads, threads.spread(source + source_offset), int(size[0]))
+        memory["shared"].store(threads, threads.spread(place + place_offset), cells)
+        return ()
+
+    return Operation(function, [*ADDRESS, *ADDRESS, U32], needs_threads=True)
+
+
+@opcode(r"cp\.async\.wait_all")
+def wait_for_copies():
+    return Operation(lambda: (), [])
+
+
 @opcode(rf"(?:atom|red)(?:\.relaxed)?(?:\.gpu|\.sys)?(?:\.global)?\.(and|or|xor|add|min|max){INTEGER}")
 def atomic(name, dtype):
     def function(threads, base, offset, values):

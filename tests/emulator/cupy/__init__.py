@@ -24,6 +24,8 @@ def zeros(shape, dtype=float, order="C"):
 def asarray(a, dtype=None, order=None):
     if not isinstance(a, ndarray) and hasattr(a, "__cuda_array_interface__"):
         a = _from_interface(a.__cuda_array_interface__)
+    if isinstance(a, ndarray) and a.device.id != cuda.runtime.getDevice():
+        a = a.get()
     if isinstance(a, ndarray):
         return a.astype(a.dtype if dtype is None else dtype, order or "K", copy=False)
     host = np.asarray(a, dtype)

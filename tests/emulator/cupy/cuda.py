@@ -173,7 +173,11 @@ def _set_function_attribute(ptr, attribute, value):
     kernel.max_dynamic_shared = value
 
 
-runtime = SimpleNamespace(getDevice=lambda: _current.stack[-1], getDeviceCount=lambda: DEVICE_COUNT)
+runtime = SimpleNamespace(
+    getDevice=lambda: _current.stack[-1],
+    getDeviceCount=lambda: DEVICE_COUNT,
+    pointerGetAttributes=lambda address: SimpleNamespace(device=Allocation.at(address).device_id),
+)
 driver = SimpleNamespace(
     funcSetAttribute=_set_function_attribute,
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=MAX_DYNAMIC_SHARED_SIZE_BYTES,
