@@ -24,6 +24,9 @@ class Backend(abc.ABC):
     library: Any
     """NumPy or CuPy."""
 
+    most_rows: int
+    """For one run of a softmax that takes several passes."""
+
     @abc.abstractmethod
     def __str__(self) -> str:
         """Completes "x is ..."."""
@@ -61,7 +64,7 @@ def _allocator(backend: Backend, shape: Shape, dtype: np.dtype, strides: Shape |
 
 
 class Host(Backend):
-    library = np
+    library, most_rows = np, 2**15
 
     def __str__(self) -> str:
         return "in host memory"

@@ -35,13 +35,25 @@ Origin = tuple[str, Backend, np.dtype]
 class Call:
     """Turns inputs into arrays of one backend and dtype, then hands out checked places for the results."""
 
-    __slots__ = ("_inputs", "_names", "_out", "answer", "arrays", "backend", "dtype", "launches", "outs")
+    __slots__ = (
+        "_inputs",
+        "_names",
+        "_out",
+        "answer",
+        "arrays",
+        "backend",
+        "dtype",
+        "is_replayable",
+        "launches",
+        "outs",
+    )
 
     def __init__(
         self, names: Sequence[str], inputs: Sequence[Any], out: Any, origin: Origin | None = None
     ) -> None:
         self._names, self._inputs, self._out = names, inputs, out
         self.launches: list[engine.Launched] = []
+        self.is_replayable = True  # for as long as those launches are all of its work
         self.arrays, plain_data = list(inputs), []
         for k, value in enumerate(inputs):
             if adopted := _adopt(names[k], value):
@@ -123,7 +135,9 @@ class Call:
         """As `engine.run`, with the result as if all inputs were read first."""
         if self.outs:
             inputs = [self._apart(array, outputs, inputs[0].shape) for array in inputs]
-        self.launches += engine.run(self.backend, task, inputs, outputs, axis)
+        launched = engine.run(self.backend, task, inputs, outputs, axis)
+        self.launches += launched or []
+        self.is_replayable &= launched is not None
 
     def _apart(self, array: Array, outputs: Sequence[Array], shape: Shape) -> Array:
         backend = self.backend

@@ -104,14 +104,15 @@ def check(op: Activation | str) -> Report:
     False
     """
     op = as_activation(op)
-    is_custom = isinstance(op, CustomActivation)
     with np.errstate(all="ignore"):
         rounded = op.bind(**{k: float(np.float32(v)) for k, v in op.params.items() if isinstance(v, float)})
-        reference = rounded._with(_derivative=None) if is_custom else rounded
+        reference = rounded._without_derivative() if isinstance(rounded, CustomActivation) else rounded
         measurements = [
             _measure(x, direction, bound, _curve(op, direction), _curve(reference, direction))
             for x in _inputs()
-            for direction, bound in (FORMULA_BOUNDS if is_custom else BUILT_IN_BOUNDS).items()
+            for direction, bound in (
+                FORMULA_BOUNDS if isinstance(op, CustomActivation) else BUILT_IN_BOUNDS
+            ).items()
         ]
     return Report(op, tuple(measurements))
 

@@ -27,7 +27,7 @@ from gpuact.kernels import cuda_launch
 
 
 class Device(Backend):
-    library = cupy
+    library, most_rows = cupy, 2**22
 
     def __init__(self, index: int) -> None:
         self.index = index

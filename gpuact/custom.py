@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import uuid
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -31,29 +33,55 @@ def activation(function: Function) -> CustomActivation:
     return CustomActivation(function)._tried()
 
 
+class Snapshot(Activation):
+    """A user's activation as it was traced at one call. Its pullbacks and lazy results never change."""
+
+    _tape: Tape
+
+    def __init__(self, op: CustomActivation, tape: Tape) -> None:
+        vars(self).update(name=op.name, _defaults=op._defaults, _params=op._params, _tape=tape)
+
+    def _definition(self) -> Tape:
+        return self._tape
+
+    def _formula_and_arguments(self) -> tuple[Tape, dict[str, Any]]:
+        return self._tape, self._params
+
+    @functools.cached_property
+    def _tasks(self) -> Tasks:  # type: ignore[override]
+        return Tasks(self._tape, self._params, may_flush=True)
+
+
+# What makes two ops the same, even after one has been pickled.
+_tokens: weakref.WeakKeyDictionary[Function, uuid.UUID] = weakref.WeakKeyDictionary()
+
+
 class CustomActivation(Activation):
     """The formula is traced again for every call, so a constant that it refers to is never stale."""
 
-    _is_fixed = False
     _function: Function
     _derivative: Function | None
+    _tokens: tuple[uuid.UUID, ...]
 
     def __init__(self, function: Function) -> None:
-        vars(self).update(_function=function, _derivative=None)
         name = getattr(function, "__name__", "activation")
         super().__init__(name, function.__doc__, _defaults_of(function, name))
+        vars(self).update(_function=function, _derivative=None, _tokens=(_token(function),))
         given = {key: value for key, value in self._defaults.items() if value is not REQUIRED}
         vars(self)["_defaults"] = vars(self)["_params"] = self._checked(given)
 
     def derivative(self, function: Function) -> Self:
         """This op with `function`, which takes x and the same parameters, as its derivative."""
-        return self._with(_derivative=function)._tried()
+        return self._with(_derivative=function, _tokens=(self._tokens[0], _token(function)))._tried()
+
+    def _without_derivative(self) -> Self:
+        return self._with(_derivative=None, _tokens=self._tokens[:1])
 
     def _tried(self) -> Self:
         """Report a mistake at the definition, unless the formula needs something that comes later."""
         if not self._missing:
             with contextlib.suppress(NameError):
-                self._definition()
+                self._snapshot()
         return self
 
     def _checked_value(self, name: str, value: Any) -> Any:
@@ -62,7 +90,10 @@ class CustomActivation(Activation):
             return value
         return parameters.number(name, value, may_be_infinite=True)
 
-    def _definition(self) -> Tape:
+    def _definition(self) -> object:
+        return self._tokens
+
+    def _snapshot(self) -> Snapshot:
         steps: list[Step] = []
         x, arguments = Traced(steps, ("x",), varies=True), {}
         self._require_parameters()
@@ -72,24 +103,26 @@ class CustomActivation(Activation):
             )
         value = x.number(self._function(x, **arguments)).position
         slope = self._derivative and x.number(self._derivative(x, **arguments)).position
-        return Tape(tuple(steps), value, slope)
-
-    def _formula_and_arguments(self) -> tuple[Tape, dict[str, Any]]:
-        return self._definition(), self._params
+        return self._snapshot_of(Tape(tuple(steps), value, slope))
 
     @functools.cached_property
-    def _tasks_of(self) -> Callable[[Tape], Tasks]:
-        return functools.lru_cache(maxsize=4)(
-            functools.partial(Tasks, arguments=self._params, may_flush=True)
-        )
+    def _snapshot_of(self) -> Callable[[Tape], Snapshot]:
+        return functools.lru_cache(maxsize=4)(functools.partial(Snapshot, self))
 
     @property
     def _tasks(self) -> Tasks:  # type: ignore[override]
-        return self._tasks_of(self._definition())
+        return self._snapshot()._tasks
+
+    def _dispatch(self, method: str, values: tuple[Any, ...], out: Any) -> Any:
+        return self._snapshot()._dispatch(method, values, out)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # pickle would look the function up by name, and find this op in its place.
         return _restore, (cloudpickle.dumps(self.__getstate__()),)
+
+
+def _token(function: Function) -> uuid.UUID:
+    return _tokens.setdefault(function, uuid.uuid4())
 
 
 def _restore(pickled: bytes) -> CustomActivation:

@@ -10,7 +10,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from gpuact.call import require_axis
+from gpuact.call import Call, require_axis
 from gpuact.elementwise import Activation
 from gpuact.fused import Gated
 from gpuact.rowwise import Softmax
@@ -25,8 +25,16 @@ def apply(op: Any, method: str, inputs: tuple[Any, ...], out: Any) -> Any:
             "and backward of activations, gated and the softmaxes; call .compute() first"
         )
     like = next(value for value in inputs if isinstance(value, da.Array))
-    arrays = [da.asarray(value, dtype=None if hasattr(value, "dtype") else like.dtype) for value in inputs]
-    _require_equal_shapes(dict(zip(op._argument_names(method), arrays, strict=False)))
+    names = op._argument_names(method)
+    # Other inputs are checked and converted as they would be beside a chunk.
+    checked = Call(
+        names, [da.utils.meta_from_array(x) if isinstance(x, da.Array) else x for x in inputs], None
+    )
+    arrays = [
+        x if isinstance(x, da.Array) else da.asarray(array)
+        for x, array in zip(inputs, checked.arrays, strict=True)
+    ]
+    _require_equal_shapes(dict(zip(names, arrays, strict=False)))
     if isinstance(op, Softmax):
         arrays = _with_whole_rows(arrays, require_axis(op.params["axis"], like))
     function = functools.partial(_on_chunks, op, method)

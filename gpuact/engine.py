@@ -64,8 +64,11 @@ class Mask(NamedTuple):
 
 def run(
     backend: Backend, task: Task, inputs: Sequence[Array], outputs: Sequence[Array], axis: int | None = None
-) -> list[Launched]:
-    """Fill `outputs` over the first input's shape: see `plan`. Any overlap must be element for element."""
+) -> list[Launched] | None:
+    """Fill `outputs` over the first input's shape: see `plan`. Any overlap must be element for element.
+
+    Return the launches that did it, unless they were too many to keep.
+    """
     if 0 in inputs[0].shape:
         for total in outputs:
             if 0 not in total.shape:
@@ -76,12 +79,27 @@ def run(
         arrays.append(operand.words if type(operand) is Mask else operand)
         layouts.append((operand.dtype, operand.shape, operand.strides))
     passes, scratch = plan(backend.launcher(arrays), task.recipe, len(inputs), axis, *layouts)
+    if scratch and axis is not None and (slabs := _slabs(backend, outputs[0], axis)):
+        for slab in slabs:
+            run(backend, task, [x[slab] for x in inputs], [y[slab] for y in outputs], axis)
+        return None
     for size, dtype in scratch:
         arrays.append(backend.allocator((size,), dtype)())
     launched = [(launch, task.numbers, pick(arrays)) for launch, pick in passes]
     for launch, numbers, picked in launched:
         launch(numbers, picked)
     return launched
+
+
+def _slabs(backend: Backend, array: Array, axis: int) -> list[tuple[slice, ...]]:
+    """Pieces with few enough rows that a total for each row takes little memory; none if it is so already."""
+    rows = array.size // array.shape[axis]
+    if rows <= backend.most_rows:
+        return []
+    others = [k for k in memory_order(array.shape, array.strides) if k != axis and array.shape[k] > 1]
+    length = array.shape[others[-1]]
+    step = max(1, length * backend.most_rows // rows)
+    return [(slice(None),) * others[-1] + (slice(start, start + step),) for start in range(0, length, step)]
 
 
 COPY = Task(Recipe(forms.copy))

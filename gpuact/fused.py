@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from gpuact.backend import Array
 from gpuact.call import Call, Like, along, require_axis, require_shape
+from gpuact.custom import CustomActivation
 from gpuact.elementwise import Activation
 from gpuact.engine import Task
 from gpuact.kernels import forms, formulas
@@ -39,9 +39,10 @@ class FusedOp(Op):
 
         return names.as_activation(value)
 
-    @functools.cached_property
-    def _is_fixed(self) -> bool:
-        return not self._missing and self._activation._is_fixed
+    def _dispatch(self, method: str, values: tuple[Any, ...], out: Any) -> Any:
+        if type(activation := self._params["activation"]) is CustomActivation:
+            return self.bind(activation=activation._snapshot())._dispatch(method, values, out)
+        return Op._dispatch(self, method, values, out)
 
     @property
     def _activation(self) -> Activation:

@@ -22,7 +22,6 @@ _BIAS_ACT = BiasAct("bias_act", None, {"activation": None, "axis": -1})
 
 class Dense(FusedOp):
     inputs = ("x", "w", "b")
-    _is_fixed = False
 
     def __call__(
         self, x: Array, w: Array, b: Array | None = None, *, out: Array | None = None, **params: Any
@@ -104,6 +103,7 @@ def _product(call: Call, x: Array, w: Array, place: Array | None = None) -> Arra
 def _matmul(call: Call, left: Array, right: Array, shape: tuple[int, ...], place: Array | None) -> Array:
     if place is None or not (_suits_blas(call, place) and place.flags.c_contiguous):
         place = call.backend.allocator(shape, left.dtype)()
+    call.is_replayable = False
     with np.errstate(all="ignore"):
         call.backend.library.matmul(left, right, out=place.reshape(left.shape[0], right.shape[1]))
     return place

@@ -114,7 +114,7 @@ class Op(abc.ABC):
 
     def _dispatch(self, method: str, values: tuple[Any, ...], out: Any) -> Any:
         """Run the public `method`, which the hook of that name carries out on checked arrays."""
-        key = replay.layouts(method, values) if out is None and self._is_fixed else None
+        key = replay.layouts(method, values) if out is None else None
         if script := self._scripts.get(key):
             return script.backend.as_current(script.play, values)
         if adapter := frameworks.adapter_for(values, out):
@@ -129,11 +129,6 @@ class Op(abc.ABC):
     @functools.cached_property
     def _scripts(self) -> replay.Scripts:
         return replay.Scripts()
-
-    @functools.cached_property
-    def _is_fixed(self) -> bool:
-        """Whether it only launches kernels, and always the same ones for arrays of the same layouts."""
-        return True
 
     def _require_parameters(self) -> None:
         if self._missing:
@@ -177,7 +172,7 @@ class Op(abc.ABC):
 
     def _vjp(self, call: Call, *inputs: Any) -> Pullback:
         y = call.result(self._result(*inputs))
-        return Pullback(call, inputs, y, *self._compute_and_keep(call, y, *inputs), self._is_fixed)
+        return Pullback(call, inputs, y, *self._compute_and_keep(call, y, *inputs))
 
 
 class UnaryOp(Op):

@@ -16,6 +16,9 @@ class Pullback:
     nbytes: int
     """The bytes that it holds beyond the op's inputs."""
 
+    _sources: Sequence[Any] = ()
+    """The tensors that its results depend on besides dy, if it came from tensors that require grad."""
+
     def __init__(
         self,
         call: Call,
@@ -23,9 +26,8 @@ class Pullback:
         y: Array,
         kept: Sequence[Array],
         compute: Callable[..., None],
-        is_fixed: bool,
     ) -> None:
-        self._kept, self._compute, self._shape, self._is_fixed = kept, compute, y.shape, is_fixed
+        self._kept, self._compute, self._shape = kept, compute, y.shape
         self._origin, self._scripts = ("the output", call.backend, call.dtype), replay.Scripts()
         self._gradients = [None if x is None else Like(x.shape, x.dtype, x.strides) for x in inputs]
         given = list(map(id, inputs))
@@ -33,7 +35,7 @@ class Pullback:
 
     def __call__(self, dy: Array, *, out: Any = None) -> Any:
         arrays = dy, *self._kept
-        key = replay.layouts("pullback", arrays) if out is None and self._is_fixed else None
+        key = replay.layouts("pullback", arrays) if out is None else None
         if script := self._scripts.get(key):
             return script.backend.as_current(script.play, arrays)
         if adapter := frameworks.adapter_for((dy,), out):

@@ -1,7 +1,8 @@
 """Memory for large results on the host.
 
 The allocator gives a large block straight back to the system, which has to clear it again for the next
-result, and that takes longer than most activations. So a few freed blocks wait here, for a second at most.
+result, and that takes longer than most activations. So while large results are being made, a few freed
+blocks wait here, for a second at most.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import collections
 import contextlib
 import math
 import os
+import sys
 import threading
 import weakref
 
@@ -20,46 +22,55 @@ from gpuact.kernels.plan import Shape
 _SPARE_BLOCKS, _LARGEST_BYTES, _SECONDS = 4, 512 * 1024 * 1024, 1.0
 _ALIGNMENT = 64
 
-# The shelf lasts as long as its timer. It is found by process, because a forked child has no timer.
-_open: weakref.WeakValueDictionary[int, collections.deque[np.ndarray]] = weakref.WeakValueDictionary()
+
+class _Shelf:
+    """Closing replaces the deque, so a block that another thread adds just then goes with the old one."""
+
+    def __init__(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.blocks: collections.deque[np.ndarray] = collections.deque(maxlen=0)
+
+    def open(self) -> None:
+        if not self.blocks.maxlen:
+            timer = threading.Timer(_SECONDS, self.close)
+            timer.daemon, self.blocks = True, collections.deque(maxlen=_SPARE_BLOCKS)
+            try:
+                timer.start()
+            except RuntimeError:  # no new threads at shutdown
+                self.close()
+
+    def put(self, block: np.ndarray) -> None:
+        if block.size <= _LARGEST_BYTES:
+            self.blocks.append(block)
+
+    def take(self, size: int) -> np.ndarray:
+        """Blocks of other sizes are let go, so that new memory is never taken while spare memory is held."""
+        self.open()
+        with contextlib.suppress(IndexError):
+            while True:
+                if (block := self.blocks.pop()).size == size:
+                    return block
+                del block
+        return np.empty(size, np.uint8)
+
+
+_shelf = _Shelf()
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_shelf.close)  # the child has no timer
 
 
 class _Lease:
     """The base of a result. It ends when the last view of that result does."""
 
-    def __init__(self, block: np.ndarray) -> None:
+    def __init__(self, size: int) -> None:
+        block = _shelf.take(size + _ALIGNMENT)
         start = -block.ctypes.data % _ALIGNMENT
-        self.__array_interface__ = block[start : start + block.size - _ALIGNMENT].__array_interface__
-        weakref.finalize(self, _shelve, block).atexit = False
-
-
-def _shelve(block: np.ndarray) -> None:
-    if (shelf := _open.get(os.getpid())) is not None and block.size <= _LARGEST_BYTES:
-        shelf.append(block)
-
-
-def _open_shelf() -> collections.deque[np.ndarray]:
-    if (shelf := _open.get(os.getpid())) is None:
-        shelf = _open[os.getpid()] = collections.deque(maxlen=_SPARE_BLOCKS)
-        timer = threading.Timer(_SECONDS, shelf.clear)
-        timer.daemon = True
-        with contextlib.suppress(RuntimeError):  # no new threads at shutdown
-            timer.start()
-    return shelf
+        self.__array_interface__ = block[start : start + size].__array_interface__
+        weakref.finalize(self, _shelf.put, block).atexit = False
 
 
 def empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    return (
-        np.asarray(_Lease(_block(math.prod(shape) * dtype.itemsize + _ALIGNMENT))).view(dtype).reshape(shape)
-    )
-
-
-def _block(size: int) -> np.ndarray:
-    shelf = _open_shelf()
-    # Blocks of other sizes are let go, so that new memory is never taken while spare memory is held.
-    with contextlib.suppress(IndexError):
-        while True:
-            if (block := shelf.pop()).size == size:
-                return block
-            del block
-    return np.empty(size, np.uint8)
+    return np.asarray(_Lease(math.prod(shape) * dtype.itemsize)).view(dtype).reshape(shape)

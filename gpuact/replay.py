@@ -67,7 +67,7 @@ def _write_down(inputs: Sequence[Array], call: Call, pullback: Any) -> Script | 
     """A launch needs only the address of an array, so that is how a view is traced to its source."""
     backend, results = call.backend, call.answer if type(call.answer) is tuple else (call.answer,)
     arrays = [*inputs, *results]
-    if not all(array.size for array in arrays):
+    if not call.is_replayable or not all(array.size for array in arrays):
         return None
     positions = {backend.address(array): k for k, array in enumerate(arrays)}
     if len(positions) < len(set(map(id, arrays))):

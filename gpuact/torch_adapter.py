@@ -3,51 +3,74 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from gpuact.backend import Array
-from gpuact.call import is_cuda
+from gpuact.call import is_cuda, require_shape
 from gpuact.kernels.spec import BFLOAT16
 from gpuact.pullback import Pullback
 
 
 def apply(op: Any, method: str, inputs: tuple[Any, ...], out: Any) -> Any:
-    outs = out if isinstance(out, tuple) else (out,)
-    tensors = [value for value in inputs + outs if isinstance(value, torch.Tensor)]
-    if any(not isinstance(value, torch.Tensor) and is_cuda(value) for value in inputs + outs):
-        raise TypeError(
-            "tensors are mixed with other CUDA arrays, whose stream differs; use torch.from_dlpack"
-        )
-    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-        _refuse_tangents(tensors)
-        return _run(getattr(op, method), inputs, out)
+    tensors = _tensors_among(inputs)
+    if out is not None:
+        outs = _tensors_among(out if isinstance(out, tuple) else (out,))
+        if any(tensor.is_inference() for tensor in outs) and not torch.is_inference_mode_enabled():
+            raise RuntimeError("an inference tensor cannot be written outside inference mode; clone it")
+        tensors += outs
+    if type(op) is Pullback:
+        tensors += op._sources
+    if not _needs_autograd(tensors):
+        return _run(getattr(op, method), inputs, out, tensors)
     if method == "__call__" and not isinstance(op, Pullback):
         if out is None:
             return _Forward.apply(op, *inputs)
         if any(out is value for value in inputs):
-            # copy_ knows autograd's rules for leaves and views, and raises before it writes.
-            return out.copy_(
-                _Forward.apply(op, *(value.clone() if value is out else value for value in inputs))
-            )
+            return _overwrite(out, _Forward.apply(op, *(x.clone() if x is out else x for x in inputs)))
     if out is not None:
         raise RuntimeError("out= cannot join autograd, and a tensor here requires grad; use torch.no_grad()")
-    result = _run(getattr(op, method), inputs, None)
+    result = _run(getattr(op, method), inputs, None, tensors)
+    if method == "vjp":
+        result[1]._sources = tensors
     return _each(result, torch.Tensor, lambda tensor: _Underivable.apply(tensor, *tensors))
 
 
-def _refuse_tangents(tensors: list[Any]) -> None:
-    forward_mode = torch.autograd.forward_ad
-    if any(forward_mode.unpack_dual(tensor).tangent is not None for tensor in tensors):
-        raise NotImplementedError("gpuact has no forward-mode derivatives; use backward()")
+def _overwrite(out: Any, result: Any) -> Any:
+    require_shape("out", out, "the result", result.shape)
+    if out.dtype != result.dtype:
+        raise TypeError(f"out has dtype {out.dtype} but the result has {result.dtype}; they must be equal")
+    # copy_ knows autograd's rules for leaves and views, and raises before it writes.
+    return out.copy_(result)
 
 
-def _run(function: Callable[..., Any], inputs: tuple[Any, ...], out: Any) -> Any:
+def _tensors_among(values: tuple[Any, ...]) -> list[Any]:
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif is_cuda(value):
+            raise TypeError(
+                "tensors are mixed with other CUDA arrays, whose stream differs; use torch.from_dlpack"
+            )
+    return tensors
+
+
+def _needs_autograd(tensors: list[Any]) -> bool:
+    requires_grad = False
+    for tensor in tensors:
+        if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError("gpuact has no forward-mode derivatives; use backward()")
+        requires_grad |= tensor.requires_grad
+    return requires_grad and torch.is_grad_enabled()
+
+
+def _run(function: Callable[..., Any], inputs: tuple[Any, ...], out: Any, tensors: list[Any]) -> Any:
     """Call `function` on arrays, and give its results as tensors."""
-    with _on_torch_stream(inputs + (out if isinstance(out, tuple) else (out,))):
+    with _on_torch_stream(tensors):
         places = _each(out, torch.Tensor, _as_array)
         result = function(*_each(inputs, torch.Tensor, _as_array), out=places)
         if out is None:
@@ -67,24 +90,22 @@ class _Forward(torch.autograd.Function):
             arrays = _each(inputs, torch.Tensor, _as_array)
             y, pullback = op.vjp(*arrays)
             result = _as_tensors(y)
-            # Saving through torch lets it notice later in-place changes, and free or offload the memory.
-            owners = {
-                id(a): t
-                for a, t in zip((*arrays, y), (*inputs, result), strict=True)
-                if isinstance(t, torch.Tensor)
-            }
-            context.save_for_backward(
-                *(owners[id(a)] if id(a) in owners else _as_tensors(a) for a in pullback._kept)
-            )
-        context.pullback = pullback._keeping(())
+            given = dict(zip(map(id, (*arrays, y)), (*inputs, result), strict=True))
+            kept = [
+                given[id(array)] if id(array) in given else _as_tensors(array) for array in pullback._kept
+            ]
+        # Saving through torch lets it notice later in-place changes, and free or offload the memory.
+        context.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in kept))
+        context.pullback = pullback._keeping([None if isinstance(x, torch.Tensor) else x for x in kept])
         return result
 
     @staticmethod
     def backward(context: Any, dy: Any) -> tuple[Any, ...]:
-        saved = context.saved_tensors
+        saved, pullback = context.saved_tensors, context.pullback
         with _on_torch_stream((dy,)):
-            pullback = context.pullback._keeping(_each(saved, torch.Tensor, _as_array))
-            gradients = _as_tensors(pullback(_as_array(dy)))
+            pairs = zip(pullback._kept, saved, strict=True)
+            kept = [array if tensor is None else _as_array(tensor) for array, tensor in pairs]
+            gradients = _as_tensors(pullback._keeping(kept)(_as_array(dy)))
         if torch.is_grad_enabled():
             sources = [tensor for tensor in (dy, *saved) if tensor is not None]
             gradients = _each(gradients, torch.Tensor, lambda tensor: _Underivable.apply(tensor, *sources))
@@ -115,12 +136,16 @@ def _each(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
 def _as_array(tensor: Any) -> Array:
     if tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
         raise TypeError(f"a tensor is {tensor.layout} on {tensor.device}; pass a dense CPU or CUDA tensor")
-    is_bfloat16, tensor = tensor.dtype is torch.bfloat16, tensor.detach().resolve_neg()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
     if tensor.is_cuda:
         from gpuact import cuda
 
         return cuda.adopt(tensor)[1]
-    return tensor.view(torch.int16).numpy().view(BFLOAT16) if is_bfloat16 else tensor.numpy()
+    # Tensor.numpy() would leave the caller's storage unable to resize.
+    if tensor.dtype is torch.bfloat16:
+        return np.from_dlpack(tensor.view(torch.int16)).view(BFLOAT16)
+    return np.from_dlpack(tensor)
 
 
 def _as_tensors(result: Any) -> Any:
@@ -138,7 +163,7 @@ def _as_tensors(result: Any) -> Any:
     return torch.from_numpy(result)
 
 
-def _on_torch_stream(values: tuple[Any, ...]) -> Any:
+def _on_torch_stream(values: Sequence[Any]) -> Any:
     for value in values:
         if isinstance(value, torch.Tensor) and value.is_cuda:
             return _lend_to_cupy(value.device)

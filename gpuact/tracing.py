@@ -41,6 +41,8 @@ class Traced:
     def record(self, name: str, *operands: Any) -> Traced:
         if name == "power" and not isinstance(operands[1], Traced):
             return self._power(self.number(operands[0]), _real(operands[1]))
+        if name == "add" and all(isinstance(x, Traced) and x.is_condition for x in operands):
+            name = "bitwise_or"  # as NumPy adds booleans
         conditions = len(operands) if name in _LOGIC else int(name == "where")
         traced = [(self._condition if k < conditions else self.number)(x) for k, x in enumerate(operands)]
         return Traced(self.steps, (name, *[x.position for x in traced]), any(x.varies for x in traced))
@@ -107,6 +109,11 @@ class Traced:
         _refuse("float(), int() or the math module", "write np.exp(x), not math.exp(x)")
 
     __int__ = __index__ = __float__
+
+    def __xor__(self, *_: Any) -> NoReturn:
+        _refuse("^, <<, >>, @, divmod or round")
+
+    __rxor__ = __lshift__ = __rshift__ = __matmul__ = __divmod__ = __round__ = __xor__
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         _refuse("x as a whole array: it sees one element at a time")

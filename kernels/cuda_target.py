@@ -58,6 +58,9 @@ class Gpu(Target):
         # A plain product may be fused into a sum in one loop and not in another.
         return call(self.builder, f"__nv_{'f' if self.info.bits == 32 else 'd'}mul_rn", self.real, a, b)
 
+    def fmod(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.library(a, b, function="fmod")
+
     def approximate(self, x: ir.Value, *, function: str) -> ir.Value:
         return self._ptx(f"{function}.approx.ftz.f32", self.real, x)
 

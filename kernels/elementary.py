@@ -108,14 +108,20 @@ def log1p_unit(f: Value) -> Value:
     return fma(f, f * polynomial(f, coefficients.LOG_UP_TO_TWO), f)
 
 
-def log(x: Value) -> Value:
+def _log_parts(x: Value) -> tuple[Value, Value]:
+    """n and log m, with x = 2ⁿ·m and m near 1, for a finite x > 0."""
     is_subnormal = x < float(x.target.info.tiny)
     normal = where(is_subnormal, x * 2.0**64, x)
     quarter = where(normal > 1, normal * 0.25, normal)  # keeps 2⁻ⁿ a normal number
     n = emit("exponent", quarter * math.sqrt(2))
     f = emit("ldexp", quarter, -n) - 1
     n = n + where(is_subnormal, -64, where(normal > 1, 2, 0))
-    result = remainder(fma(f, f * polynomial(f, coefficients.LOG_NEAR_ONE), f), -n, LN_2, pieces=2)
+    return n, fma(f, f * polynomial(f, coefficients.LOG_NEAR_ONE), f)
+
+
+def log(x: Value) -> Value:
+    n, rest = _log_parts(x)
+    result = remainder(rest, -n, LN_2, pieces=2)
     return where(x > 0, where(x < math.inf, result, x), where(x == 0, -math.inf, math.nan))
 
 
@@ -151,10 +157,16 @@ def _is_odd(n: Value) -> Value:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    magnitude = exp(exponent * log(abs(base)))
+    # The whole part of exponent·n stays out of exp, where its rounding would be magnified.
+    n, rest = _log_parts(abs(base))
+    whole = nearest_integer(exponent, n)
+    more, q = _exp_parts(fma(fma(exponent, n, -whole), float(LN_2), exponent * rest))
+    magnitude = where(base == 0, 0, emit("ldexp", fma(q, 2, 2), whole + more - 1))
     is_whole = exponent == nearest_integer(exponent)
     below_zero = where(is_whole, where(_is_odd(exponent), -magnitude, magnitude), math.nan)
-    return where((exponent == 0) | (base == 1), 1, where(base < 0, below_zero, magnitude))
+    is_usual = (abs(exponent) < 1000) & (abs(base) < math.inf) & ((base != 0) | (exponent > 0))
+    usual = where(base < 0, below_zero, magnitude)
+    return base.target.where_rarely(~is_usual, lambda: emit("library", base, exponent, function="pow"), usual)
 
 
 def normal_tail(x: Value) -> Curve:

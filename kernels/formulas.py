@@ -285,7 +285,7 @@ def softsign(x: Value) -> Curve:
 
 @formula(
     piecewise=True,
-    requires=Rule("slope > 0", lambda slope, offset: slope > 0),
+    requires=Rule("slope ≥ 1e-37", lambda slope, offset: slope >= 1e-37),
     constants=lambda slope, offset: {"_low": -offset / slope, "_high": (1 - offset) / slope},
 )
 def hardsigmoid(x: Value, *, slope: Number = 1 / 6, offset: Number = 0.5, _low: Limit, _high: Limit) -> Curve:

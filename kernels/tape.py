@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -59,8 +60,17 @@ def _chain(partials: list[Any], slopes: list[Value | None]) -> Value | None:
     return functools.reduce(operator.add, terms) if terms else None
 
 
-def _product(partial: Value | int, slope: Value) -> Value:
+def _over(divisor: Value, factor: Value | int = 1) -> Callable[[Value], Value]:
+    """The partial derivative factor / divisor. Formed first, it could underflow under a large slope."""
+    return lambda slope: _product(
+        factor, where((slope == 0) | (abs(divisor) == math.inf), 0, slope / divisor)
+    )
+
+
+def _product(partial: Value | int | Callable[[Value], Value], slope: Value) -> Value:
     """An exactly zero factor gives zero. So a saturated tanh, or a branch not taken, hides an inf or NaN."""
+    if callable(partial):
+        return partial(slope)
     if isinstance(partial, int):
         return partial * slope
     return where((partial == 0) | (slope == 0), 0, partial * slope)
@@ -74,8 +84,11 @@ def _sqrt(x: Value) -> Curve:
     return (value := elementary.sqrt(x)), 0.5 / value
 
 
-def _floor(x: Value) -> Value:
-    return emit("library", x, function="floor")
+def _divmod(a: Value, b: Value) -> Curve:
+    rest = emit("fmod", a, b)
+    quotient = emit("library", (a - rest) / b, function="rint")
+    is_past = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    return where(b == 0, a / b, where(is_past, quotient - 1, quotient)), where(is_past, rest + b, rest)
 
 
 def _power(base: Value, exponent: Value) -> tuple[Value, ...]:
@@ -94,9 +107,9 @@ RULES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "add": lambda a, b: (a + b, 1, 1),
     "subtract": lambda a, b: (a - b, 1, -1),
     "multiply": lambda a, b: (a * b, b, a),
-    "divide": lambda a, b: (a / b, 1 / b, -(a / b) / b),
-    "floor_divide": lambda a, b: (_floor(a / b),),
-    "remainder": lambda a, b: (a - b * _floor(a / b), 1, -_floor(a / b)),
+    "divide": lambda a, b: (a / b, _over(b), _over(b, -(a / b))),
+    "floor_divide": lambda a, b: _divmod(a, b)[:1],
+    "remainder": lambda a, b: (_divmod(a, b)[1], 1, -_divmod(a, b)[0]),
     "power": _power,
     "negative": lambda x: (-x, -1),
     "positive": lambda x: (x, 1),
@@ -105,8 +118,8 @@ RULES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "sqrt": _sqrt,
     "exp": _exp,
     "expm1": lambda x: (elementary.expm1(x), elementary.exp(x)),
-    "log": lambda x: (elementary.log(x), 1 / x),
-    "log1p": lambda x: (elementary.log1p(x), 1 / (1 + x)),
+    "log": lambda x: (elementary.log(x), _over(x)),
+    "log1p": lambda x: (elementary.log1p(x), _over(1 + x)),
     "tanh": elementary.tanh,
     "sin": lambda x: (elementary.sin(x), elementary.cos(x)),
     "cos": lambda x: (elementary.cos(x), -elementary.sin(x)),

@@ -108,6 +108,9 @@ class Target(abc.ABC):
     def divide(self, a: ir.Value, b: ir.Value) -> ir.Value:
         return self.builder.fdiv(a, b)
 
+    def fmod(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.builder.frem(a, b)
+
     def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
         return self.library(a, b, c, function="fma")
 

@@ -137,3 +137,16 @@ def test_an_activation_from_a_notebook_reaches_the_workers_of_a_cluster():
         print(mine(x, shift=1.0).compute(), ga.softmax(0 * x).compute())
     """
     assert run_script(script) == "[1. 1. 1. 4.] [0.25 0.25 0.25 0.25]"
+
+
+def test_a_lazy_result_keeps_the_constants_of_its_call():
+    constant, x = [1.0], da.ones(4, chunks=2)
+    op = ga.activation(lambda x: constant[0] * x)
+    first = op(x)
+    constant[0] = 2.0
+    assert [y.tolist() for y in dask.compute(first, op(x))] == [[1] * 4, [2] * 4]
+
+
+def test_a_list_beside_a_dask_array_is_checked():
+    with pytest.raises(TypeError, match="up"):
+        ga.swiglu(da.ones(2), ["1", "2"])

@@ -1,5 +1,7 @@
 """softmax and log_softmax."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from numpy import inf, nan
@@ -170,3 +172,17 @@ def test_every_method_agrees(backend, op, axis):
     assert_identical(backend.call(op.backward_inplace, x, dy), dx)
     assert_close(backend.call(op.backward_from_output, y, dy), dx, np.float32)
     assert_close(backend.get(op.vjp(backend.put(x))[1](backend.put(dy))), dx, np.float32)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2**20 + 3, 2), 1), ((2, 3, 2**18 + 1), 0)])
+def test_many_tiny_rows_need_little_memory(shape, axis):
+    x = normal(shape)
+    weights = np.exp(wide(x))
+    ga.softmax(x, axis=axis)
+    tracemalloc.start()
+    try:
+        ga.softmax.inplace(x, axis=axis)
+        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 8
+    finally:
+        tracemalloc.stop()
+    assert_close(x, weights / weights.sum(axis, keepdims=True), np.float32)

@@ -279,3 +279,36 @@ def test_runs_on_the_current_stream(device):
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(100_000_000)
         assert (ga.relu(x.fill_(2)) == 2).all()
+
+
+def test_an_input_as_out_is_not_broadcast_over(tensor):
+    x = tensor((2, 3)).detach().requires_grad_() * 1
+    with pytest.raises(ValueError, match="out has shape"):
+        ga.relu_layer(x, tensor((3, 1)), out=x)
+
+
+def test_inputs_can_still_be_resized(device):
+    x = torch.ones(2, device=device)
+    ga.relu(x)
+    assert x.resize_(100).shape == (100,)
+
+
+def test_a_pullback_cannot_be_differentiated_by_x(tensor):
+    x = tensor((3,)).detach().requires_grad_()
+    _, pullback = ga.gelu.vjp(x)
+    with pytest.raises(NotImplementedError):
+        (pullback(torch.ones_like(x)) + x).sum().backward()
+
+
+def test_a_reversed_array_may_stand_beside_a_tensor():
+    gate = torch.ones(3, requires_grad=True)
+    ga.reglu(gate, np.float32([1, 2, 3])[::-1]).sum().backward()
+    assert gate.grad.tolist() == [3, 2, 1]
+
+
+def test_an_inference_tensor_is_not_written_afterwards(device):
+    with torch.inference_mode():
+        x = -torch.ones(2, device=device)
+    with pytest.raises(RuntimeError, match="inference"):
+        ga.relu.inplace(x)
+    assert x.tolist() == [-1, -1]

@@ -190,3 +190,62 @@ def test_redefining_takes_effect_at_once(backend):
 def test_anything_else_says_what_to_write(formula, advice):
     with pytest.raises(TypeError, match=advice):
         ga.activation(formula)(normal(3))
+
+
+def test_a_tiny_partial_derivative_survives_a_huge_one(backend):
+    softplus = ga.activation(lambda x: np.log1p(np.exp(x)))
+    sigmoid = ga.activation(lambda x: 1 / (1 + np.exp(-x)))
+    one = np.float32([1])
+    np.testing.assert_allclose(backend.call(softplus.backward, np.float32([88.5]), one), 1, rtol=1e-6)
+    np.testing.assert_allclose(backend.call(sigmoid.backward, np.float32([-50]), one), np.exp(-50), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [lambda x: x % 3, lambda x: x % -0.1, lambda x: x // 0.1, lambda x: x * ((x > 1) + (x > 0))],
+    ids=["remainder", "negative modulus", "floor", "sum of conditions"],
+)
+def test_exact_operations_match_numpy(backend, formula):
+    x = np.float32([-7.5, 0, 1, 2, 7, 1e5])
+    np.testing.assert_array_equal(backend.call(ga.activation(formula), x), formula(x))
+
+
+def test_a_remainder_is_exact_for_huge_numbers():
+    x = np.float32([1e8, 1e15, -1e30])
+    np.testing.assert_array_equal(ga.activation(lambda x: x % 3)(x), x % 3)
+
+
+@pytest.mark.parametrize("n", [2, 3, -1, 0, 2.5, 5000001, inf])
+def test_a_run_time_power_matches_numpy(backend, n):
+    power = ga.activation(lambda x, *, n=2: x**n)
+    x = np.float32([-inf, -3, -1, 0, 1e-12, 1, 10, 1000, 1e12, inf, nan])
+    with np.errstate(all="ignore"):
+        want = np.float32(wide(x) ** n)
+    np.testing.assert_allclose(backend.call(power, x, n=n), want, rtol=3e-7)
+
+
+def scaled_by(constant):
+    return ga.activation(lambda x: constant[0] * x)
+
+
+def test_a_pullback_keeps_the_constants_of_its_forward_call():
+    constant = [2.0]
+    op = scaled_by(constant)
+    _, alone = op.vjp([1.0])
+    _, fused = ga.gated.vjp([1.0], [1.0], activation=op)
+    constant[0] = 5.0
+    assert (alone([1.0]), fused([1.0])[0], op([1.0])) == (2, 2, 5)
+
+
+def test_formulas_that_agree_for_now_are_not_confused():
+    constant = [1.0]
+    first, second = (ga.gated.bind(activation=scaled_by(c)) for c in ([1.0], constant))
+    constant[0] = 5.0
+    assert (first([1.0], [1.0]), second([1.0], [1.0])) == (1, 5)
+
+
+def test_dense_writes_nothing_if_the_formula_is_refused():
+    out = np.full((1, 1), 7.0)
+    with pytest.raises(TypeError, match="needs k"):
+        ga.dense([[2.0]], [[1.0]], activation=ga.activation(lambda x, *, k: k * x), out=out)
+    assert out == 7

@@ -59,6 +59,19 @@ def rounded(name, ftz, dtype):
     return arithmetic(function, [dtype] * arity, ftz)
 
 
+@opcode(r"(add|mul|div|fma)\.rz\.f32")
+def toward_zero(name):
+    """By way of float64, so it errs where that rounds up to a float32. Only libdevice's fmodf uses these."""
+    function, arity = ROUNDED[name]
+
+    def truncated(*operands):
+        wide = function(*(operand.astype(np.float64) for operand in operands))
+        nearest = wide.astype(F32)
+        return np.where(np.abs(nearest) > np.abs(wide), np.nextafter(nearest, F32.type(0)), nearest)
+
+    return arithmetic(truncated, [F32] * arity, ftz=False)
+
+
 def saturate(a):
     return np.where(a > 0, np.minimum(a, 1), 0)
 
