@@ -23,7 +23,7 @@ ANY_LENGTH = -1
 """As a job's columns: it is for plain arrays of any shape, which have not been checked."""
 
 LARGE_BYTES = 16 * 1024 * 1024
-"""Arrays of this size are worth planning for: see `cpu_launch`."""
+"""From this size, results are streamed past the cache into recycled memory, so the shortcut declines."""
 
 _HOLD_GIL_BELOW = 16 * 1024
 

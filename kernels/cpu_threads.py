@@ -26,7 +26,7 @@ from gpuact.kernels.cpu_tiles import call_at, run_tile
 
 _MAX_THREADS = 256
 
-WORK_PER_THREAD = 48 * 1024
+_WORK_PER_THREAD = 48 * 1024
 _WORK_PER_WAKE = 1024 * 1024
 """Waking a helper is slow, so it waits until this much work has gone without help."""
 
@@ -52,11 +52,9 @@ BOARD = _board.ctypes.data
 @native(no_cpython_wrapper=True)
 def _work(board: int, seat: int) -> None:
     call, team = load64(board + _CALL), load64(board + _TEAM)
-    for owner in range(seat, seat + team):
-        counter, end = (
-            board + _NEXT_TILE + owner % team * _LINE,
-            call_at(call).tiles * (owner % team + 1) // team,
-        )
+    for turn in range(team):
+        owner = (seat + turn) % team
+        counter, end = board + _NEXT_TILE + owner * _LINE, call_at(call).tiles * (owner + 1) // team
         tile = atomic_add(counter, 1)
         while tile < end:
             run_tile(call, tile)
@@ -67,7 +65,7 @@ def _work(board: int, seat: int) -> None:
 def run(board: int, call: int, work: int) -> int:
     """Run every tile and return 0, or run none and return how many threads to `start` first."""
     tiles = call_at(call).tiles
-    team = min(load64(board + _LIMIT), tiles, work // WORK_PER_THREAD)
+    team = min(load64(board + _LIMIT), tiles, work // _WORK_PER_THREAD)
     if team > 1 and atomic_load(board + _STATE + (team - 1) * _LINE) != _AWAKE:
         if atomic_add(board + _UNHELPED, work) + work < _WORK_PER_WAKE:
             team = 1
@@ -93,7 +91,7 @@ def run(board: int, call: int, work: int) -> int:
     looks = 0
     while atomic_load(board + _WORKING):
         looks += 1
-        if looks > 16 * _PATIENCE:
+        if looks > 16 * _PATIENCE:  # a helper may have lost its core in the middle of a tile
             yield_processor()
     atomic_swap(board + _TAKEN, 0)
     return 0
@@ -104,7 +102,7 @@ def _helper() -> Callable[[int, int], None]:
         bed, seen, looks = _new_lock(), 0, 0
         _acquire(bed, 1)
         store64(board + _BED + seat * _LINE, bed)
-        while atomic_load(board + _LIMIT):
+        while True:
             posting = atomic_load(board + _POSTING)
             if posting % 2 and posting != seen and seat < load64(board + _TEAM):
                 atomic_add(board + _WORKING, 1)
