@@ -119,16 +119,16 @@ def _log_parts(x: Value) -> tuple[Value, Value]:
     return n, fma(f, f * polynomial(f, coefficients.LOG_NEAR_ONE), f)
 
 
-def log(x: Value) -> Value:
-    n, rest = _log_parts(x)
-    result = remainder(rest, -n, LN_2, pieces=2)
+def log(x: Value, correction: Value | float = -0.0) -> Value:
+    """log x + correction, where the correction is too small to add afterwards."""
+    (n, rest), (high, low) = _log_parts(x), split(LN_2, x, pieces=2)
+    result = fma(n, high, fma(n, low, rest + correction))
     return where(x > 0, where(x < math.inf, result, x), where(x == 0, -math.inf, math.nan))
 
 
 def log1p(x: Value) -> Value:
     u = 1 + x
-    lost = x - (u - 1)
-    return log(u) + where((u > 0) & (u < math.inf), lost / u, 0)
+    return log(u, (x - (u - 1)) / u)
 
 
 def sqrt(x: Value) -> Value:

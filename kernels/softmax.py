@@ -81,11 +81,14 @@ def _ties_and_rest(x: Value, peak: Value) -> Outputs:
 
 
 def _log_softmax(x: Value, peak: Value, ties: Value, rest: Value) -> Outputs:
-    log_total = log1p(ties - 1 + rest) + where(peak == -math.inf, math.inf, 0)
+    # The row's log-sum-exp in two pieces, so that the result is rounded only once more.
+    log_total = log1p(ties - 1 + rest)
+    high = peak + log_total
+    low = where(abs(peak) < math.inf, _lost(peak, -log_total), where(peak > 0, log_total, math.inf))
     if x.target.storage.itemsize > 2:
-        lost = _lost(x, peak)
-        log_total -= where(is_nan(lost), 0, lost)
-    return (_gap(x, peak) - log_total,)
+        lost = _lost(x, high)
+        low -= where(is_nan(lost), 0, lost)
+    return (_gap(x, high) - low,)
 
 
 def _ties_rest_and_dy(x: Value, dy: Value, peak: Value) -> Outputs:
