@@ -6,6 +6,7 @@ from collections.abc import Callable
 from itertools import pairwise, repeat
 
 from benchmarks.cells import Contender
+from gpuact import recycling
 
 Meter = Callable[[Contender], list[float]]
 
@@ -61,6 +62,7 @@ def device_time(contender: Contender, samples: int = 5) -> list[float]:
 
 def peak_bytes(contender: Contender) -> list[float]:
     """The most that one call holds at once, its results included."""
+    recycling._shelf.close()  # reused memory would not be counted
     tracemalloc.start()
     try:
         contender.call()

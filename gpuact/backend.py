@@ -11,13 +11,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpuact import recycling
-from gpuact.kernels.cpu_entry import LARGE_BYTES
+from gpuact.kernels.cpu_entry import FAR_BYTES
 from gpuact.kernels.cpu_launch import CpuLauncher
+from gpuact.kernels.cpu_sweep import Reach
 from gpuact.kernels.plan import Launcher, Shape, memory_order
 from gpuact.kernels.spec import compute_type
 
 Array: TypeAlias = Any
 """A NumPy or CuPy array; at the public surface, anything that converts to one."""
+
+_LARGE_BYTES = 16 * 1024 * 1024
+"""From this size a host result is streamed past the cache, into recycled memory."""
 
 
 class Backend(abc.ABC):
@@ -73,10 +77,11 @@ class Host(Backend):
         return function(*arguments)
 
     def launcher(self, arrays: Sequence[Array]) -> Launcher:
-        return _STREAMING if arrays[0].nbytes >= LARGE_BYTES else _CACHED
+        size = arrays[0].nbytes
+        return _NEAR if size < FAR_BYTES else _FAR if size < _LARGE_BYTES else _MEMORY
 
     def _in_c_order(self, shape: Shape, dtype: np.dtype) -> Callable[[], Array]:
-        is_large = math.prod(shape) * dtype.itemsize >= LARGE_BYTES
+        is_large = math.prod(shape) * dtype.itemsize >= _LARGE_BYTES
         return functools.partial(recycling.empty if is_large else np.empty, shape, dtype)
 
     def address(self, array: Array) -> int:
@@ -86,6 +91,6 @@ class Host(Backend):
         return compute_type(dtype)
 
 
-_CACHED, _STREAMING = CpuLauncher(stream=False), CpuLauncher(stream=True)
+_NEAR, _FAR, _MEMORY = map(CpuLauncher, Reach)
 
 HOST = Host()

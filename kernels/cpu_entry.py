@@ -22,8 +22,8 @@ DONE, DECLINED = 0, -1
 ANY_LENGTH = -1
 """As a job's columns: it is for plain arrays of any shape, which have not been checked."""
 
-LARGE_BYTES = 16 * 1024 * 1024
-"""From this size, results are streamed past the cache into recycled memory, so the shortcut declines."""
+FAR_BYTES = 6 * 1024 * 1024
+"""From this size an array is better served by another kernel, so the shortcut declines."""
 
 _HOLD_GIL_BELOW = 16 * 1024
 
@@ -64,7 +64,7 @@ def _plain_size(items: int, inputs: int, operands: int, itemsize: int, ndarray: 
             overlaps = distance < size * itemsize and (distance > 0 or earlier >= inputs)
             if overlaps or not array.flags & _WRITEABLE:
                 return 0
-    return size if order and size * itemsize < LARGE_BYTES else 0
+    return size if order and size * itemsize < FAR_BYTES else 0
 
 
 def _entry() -> Callable[..., int]:

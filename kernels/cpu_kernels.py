@@ -10,7 +10,7 @@ from numba import types
 
 from gpuact.kernels import cpu_compiler
 from gpuact.kernels.cpu_memory import stack_space
-from gpuact.kernels.cpu_sweep import lanes, sweep
+from gpuact.kernels.cpu_sweep import Reach, lanes, sweep
 from gpuact.kernels.cpu_target import Cpu
 from gpuact.kernels.spec import Access, Spec
 from gpuact.kernels.steps import Scalars, advance, instruction, integers, reals
@@ -29,9 +29,9 @@ _MEMO_BYTES = 256 * 1024
 _reserve_memo = stack_space(_MEMO_BYTES + 64)
 
 
-def elementwise(spec: Spec, stream: bool) -> Kernel:
+def elementwise(spec: Spec, reach: Reach) -> Kernel:
     (words, parameters), store_totals = _loaders(spec), _store_row_totals(spec)
-    apply = sweep(spec, stream=stream)
+    apply = sweep(spec, reach)
 
     def kernel(addresses_at: int, strides_at: int, numbers_at: int, rows: int, columns: int) -> None:
         addresses, strides, numbers = words(addresses_at), words(strides_at), parameters(numbers_at)
@@ -42,12 +42,12 @@ def elementwise(spec: Spec, stream: bool) -> Kernel:
     return kernel
 
 
-def rowwise(spec: Spec, stream: bool, memo: bool) -> Kernel:
+def rowwise(spec: Spec, reach: Reach, memo: bool) -> Kernel:
     """All the stages of a row while it is in the cache, then the map."""
     (words, parameters), has_two_stages = _loaders(spec), len(spec.stages) == 2
     # The next row is fetched during the last stage, which has the most arithmetic.
-    first, last = _reduce_row(spec.stages[0]), _reduce_row(spec.stages[-1], memo=memo, look_ahead=True)
-    apply = sweep(spec, stream=stream, memo=memo)
+    first, last = _reduce_row(spec.stages[0]), _reduce_row(spec.stages[-1], memo=memo, next_row=True)
+    apply = sweep(spec, reach, memo=memo)
 
     def kernel(addresses_at: int, strides_at: int, numbers_at: int, rows: int, columns: int) -> None:
         addresses, strides, numbers = words(addresses_at), words(strides_at), parameters(numbers_at)
@@ -113,8 +113,8 @@ def _store_row_totals(spec: Spec) -> Any:
     return store
 
 
-def address(spec: Spec, columns: int, stream: bool) -> int:
+def address(spec: Spec, columns: int, reach: Reach) -> int:
     if not spec.recipe.stages:
-        return cpu_compiler.build(elementwise, spec, stream, signature=SIGNATURE).address
+        return cpu_compiler.build(elementwise, spec, reach, signature=SIGNATURE).address
     memo = columns * spec.compute.itemsize <= _MEMO_BYTES
-    return cpu_compiler.build(rowwise, spec, stream, memo, signature=SIGNATURE).address
+    return cpu_compiler.build(rowwise, spec, reach, memo, signature=SIGNATURE).address

@@ -11,7 +11,7 @@ import numpy as np
 from gpuact.kernels import cpu_copy, cpu_kernels, cpu_threads
 from gpuact.kernels.cpu_entry import ANY_LENGTH, entry
 from gpuact.kernels.cpu_memory import FLUSHING_MODE, IEEE_MODE
-from gpuact.kernels.cpu_sweep import lanes
+from gpuact.kernels.cpu_sweep import Reach, lanes
 from gpuact.kernels.cpu_tiles import BUFFER_BYTES, JOB
 from gpuact.kernels.plan import Launch, Loop
 from gpuact.kernels.spec import BIT, Operand, Recipe, Spec
@@ -23,9 +23,7 @@ _FOLD = 32
 
 
 class CpuLauncher(NamedTuple):
-    stream: bool = False
-    """Whether results bypass the cache, which pays when they cannot stay in it."""
-
+    reach: Reach
     shortest_row: int = 8
 
     def groups(self, loop: Loop) -> int:
@@ -39,7 +37,7 @@ class CpuLauncher(NamedTuple):
         return not is_swarm and columns <= cpu_kernels.CHAIN**2 * lanes(loop.spec)
 
     def prepare(self, loop: Loop) -> Launch:
-        enter, job = entry(), _job(loop, self.stream)
+        enter, job = entry(), _job(loop, self.reach)
 
         def launch(numbers: np.ndarray, arrays: tuple[Any, ...]) -> None:
             while team := enter(job, numbers, arrays):
@@ -52,7 +50,7 @@ class CpuLauncher(NamedTuple):
 def plain_job(recipe: Recipe, dtype: np.dtype, inputs: int) -> np.ndarray:
     """A job for `entry` that takes contiguous arrays of any shape, and declines all others."""
     spec = Spec(recipe, (Operand(dtype),) * inputs, (Operand(dtype),))
-    job = _job(Loop(spec, (2**40, 1), ((dtype.itemsize, 0),) * (inputs + 1)), stream=False)
+    job = _job(Loop(spec, (2**40, 1), ((dtype.itemsize, 0),) * (inputs + 1)), Reach.NEAR)
     job["columns"] = ANY_LENGTH
     return job
 
@@ -97,11 +95,11 @@ def _buffer_width(operand: Operand) -> int:
     return 4 if operand.dtype == BIT else operand.pitch
 
 
-def _job(loop: Loop, stream: bool) -> np.ndarray:
+def _job(loop: Loop, reach: Reach) -> np.ndarray:
     spec, (columns, rows, *planes), tile = loop.spec, loop.shape, _tile(loop)
     buffered, count = _buffered(loop), len(spec.operands)
     job = np.zeros((), JOB)
-    job["kernel"] = cpu_kernels.address(spec, columns, stream and not buffered)
+    job["kernel"] = cpu_kernels.address(spec, columns, Reach.NEAR if buffered else reach)
     job["board"], job["inputs"], job["operands"] = cpu_threads.BOARD, len(spec.inputs), count
     job["axes"], job["columns"], job["rows"], job["planes"] = (
         len(loop.shape),

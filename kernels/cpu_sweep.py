@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +18,20 @@ from gpuact.kernels.values import Value, where
 _WORTH_ALIGNING = 512
 """Elements in a row, from which aligned stores repay one more partial step."""
 
+_PREFETCH_BYTES = 2048
 
-def sweep(spec: Spec, *, stream: bool = False, memo: bool = False, look_ahead: bool = False) -> Any:
+
+class Reach(enum.IntEnum):
+    """How far from the core the arrays lie."""
+
+    NEAR = enum.auto()
+    FAR = enum.auto()
+    """The hardware's own prefetching falls behind."""
+    MEMORY = enum.auto()
+    """The result cannot stay in the cache either, so stores bypass it."""
+
+
+def sweep(spec: Spec, reach: Reach = Reach.NEAR, *, memo: bool = False, next_row: bool = False) -> Any:
     """sweep(addresses, known, start, stop, context) covers those columns and returns the row totals.
 
     The context is the row's number in its tile, the address of its memo, and the distance to the next row.
@@ -30,7 +43,9 @@ def sweep(spec: Spec, *, stream: bool = False, memo: bool = False, look_ahead: b
         builder: ir.IRBuilder, addresses: Scalars, known: Scalars, start: Any, stop: Any, context: Any
     ) -> Any:
         row, memo_start, strides = context
-        whole = Cpu(builder, spec, processor().parts(spec.storage), stream=stream)
+        is_far = reach > Reach.NEAR and not spec.recipe.stages
+        ahead = strides if next_row else [I64(_PREFETCH_BYTES)] * len(strides) if is_far else None
+        whole = Cpu(builder, spec, processor().parts(spec.storage), stream=reach is Reach.MEMORY)
         nothing = whole.lift(spec.recipe.combine.value).parts
         running = [[cgutils.alloca_once_value(builder, part) for part in nothing] for _ in range(row_totals)]
 
@@ -38,8 +53,8 @@ def sweep(spec: Spec, *, stream: bool = False, memo: bool = False, look_ahead: b
             here = along_row(builder, spec, addresses, index)
             if memo:
                 target.memo = builder.add(memo_start, builder.mul(index, I64(spec.compute.itemsize)))
-            if look_ahead and target is whole:
-                for operand, address in zip(spec.inputs, moved(builder, here, strides, I64(1)), strict=False):
+            if ahead and target is whole:
+                for operand, address in zip(spec.inputs, moved(builder, here, ahead, I64(1)), strict=False):
                     whole.prefetch(operand, address)
             terms = write(target, spec, here, read(target, spec, here), known)
             if row_totals:

@@ -215,7 +215,7 @@ class Cpu(Target):
                 builder.store(bits, pointer, align=1)
 
     def prefetch(self, operand: Operand, address: ir.Value) -> None:
-        for offset in range(0, self.parts * self.width * operand.pitch, 64):
+        for offset in range(0, 0 if operand.dtype == BIT else self.parts * self.width * operand.pitch, 64):
             line = self.builder.inttoptr(self.bitwise("add", address, offset), I8.as_pointer())
             for_reading, into_level_2, as_data = I32(0), I32(2), I32(1)
             call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_level_2, as_data)
