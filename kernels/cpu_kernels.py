@@ -61,7 +61,7 @@ def rowwise(spec: Spec, reach: Reach, memo: bool) -> Kernel:
     return kernel
 
 
-def _reduce_row(stage: Spec, **options: bool) -> Any:
+def _reduce_row(stage: Spec, **options: Any) -> Any:
     apply, block, combine = sweep(stage, **options), CHAIN * lanes(stage), stage.recipe.combine
     nothing = (stage.compute.type(combine.value),) * len(stage.outputs)
 
