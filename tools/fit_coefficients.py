@@ -174,7 +174,7 @@ def solve(fit: Fit, bits: int) -> tuple[list[float], float]:
 
 def tail_table() -> list[str]:
     pieces, errors = zip(*(solve(piece_fit(piece / 4), 32) for piece in range(PIECES)), strict=True)
-    rows = (", ".join(f"{c:+.8e}" for c in [0, *piece][-PIECE_TERMS:]) for piece in pieces)
+    rows = (", ".join(f"{c:+.8e}".replace("e+", "e") for c in [0, *piece][-PIECE_TERMS:]) for piece in pieces)
     return [
         "",
         "# a·Φ(−a) = P(a − n/4) in row n; errors are over max(1, a² − 1)",

@@ -59,7 +59,7 @@ def rounded(name, ftz, dtype):
     return arithmetic(function, [dtype] * arity, ftz)
 
 
-@opcode(r"(add|mul|div|fma)\.rz\.f32")
+@opcode(r"(mul|div|fma)\.rz\.f32")
 def toward_zero(name):
     """By way of float64, so it errs where that rounds up to a float32. Only libdevice's fmodf uses these."""
     function, arity = ROUNDED[name]
