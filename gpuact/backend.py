@@ -60,10 +60,8 @@ class Backend(abc.ABC):
 @functools.lru_cache(maxsize=512)
 def _allocator(backend: Backend, shape: Shape, dtype: np.dtype, strides: Shape | None) -> Callable[[], Array]:
     order = tuple(range(len(shape))) if strides is None else memory_order(shape, strides)[::-1]
-    allocate, back = (
-        backend._in_c_order(tuple(shape[axis] for axis in order), dtype),
-        np.argsort(order).tolist(),
-    )
+    allocate = backend._in_c_order(tuple(shape[axis] for axis in order), dtype)
+    back = np.argsort(order).tolist()
     return allocate if back == sorted(back) else lambda: allocate().transpose(*back)
 
 

@@ -53,7 +53,7 @@ class Snapshot(Activation):
 
 
 # What makes two ops the same, even after one has been pickled.
-_tokens: weakref.WeakKeyDictionary[Function, uuid.UUID] = weakref.WeakKeyDictionary()
+_token_of: weakref.WeakKeyDictionary[Function, uuid.UUID] = weakref.WeakKeyDictionary()
 
 
 class CustomActivation(Activation):
@@ -122,7 +122,7 @@ class CustomActivation(Activation):
 
 
 def _token(function: Function) -> uuid.UUID:
-    return _tokens.setdefault(function, uuid.uuid4())
+    return _token_of.setdefault(function, uuid.uuid4())
 
 
 def _restore(pickled: bytes) -> CustomActivation:

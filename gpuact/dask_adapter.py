@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from typing import Any
@@ -37,7 +36,7 @@ def apply(op: Any, method: str, inputs: tuple[Any, ...], out: Any) -> Any:
     _require_equal_shapes(dict(zip(names, arrays, strict=False)))
     if isinstance(op, Softmax):
         arrays = _with_whole_rows(arrays, require_axis(op.params["axis"], like))
-    function = functools.partial(_on_chunks, op, method)
+    function = getattr(op, method)
     # The empty stand-ins raise any other error now, and tell Dask the type of the result.
     meta = function(*(da.utils.meta_from_array(array) for array in arrays))
     axes = tuple(range(like.ndim))
@@ -47,10 +46,6 @@ def apply(op: Any, method: str, inputs: tuple[Any, ...], out: Any) -> Any:
     if meta is first:
         return result
     return tuple(result.map_blocks(operator.getitem, k, meta=part) for k, part in enumerate(meta))
-
-
-def _on_chunks(op: Any, method: str, *chunks: Any) -> Any:
-    return getattr(op, method)(*chunks)
 
 
 def _require_equal_shapes(arrays: dict[str, Any]) -> None:

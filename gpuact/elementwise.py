@@ -63,9 +63,6 @@ class Activation(ShapePreservingOp):
             del dx
         return op._dispatch("backward", (x, dy), out)
 
-    def _formula_and_arguments(self) -> tuple[Formula, dict[str, Any]]:
-        raise NotImplementedError
-
     @property
     def _masks(self) -> int:
         """How many bits for each element hold the derivative; 0 if it takes a number."""

@@ -101,12 +101,8 @@ def _job(loop: Loop, reach: Reach) -> np.ndarray:
     job = np.zeros((), JOB)
     job["kernel"] = cpu_kernels.address(spec, columns, Reach.NEAR if buffered else reach)
     job["board"], job["inputs"], job["operands"] = cpu_threads.BOARD, len(spec.inputs), count
-    job["axes"], job["columns"], job["rows"], job["planes"] = (
-        len(loop.shape),
-        columns,
-        rows,
-        math.prod(planes),
-    )
+    job["columns"], job["rows"], job["planes"] = columns, rows, math.prod(planes)
+    job["axes"] = len(loop.shape)
     job["float_mode"] = FLUSHING_MODE if spec.recipe.may_flush else IEEE_MODE
     job["tile_columns"], job["tile_rows"] = tile
     job["itemsize"], job["weight"] = spec.storage.itemsize, spec.compute.itemsize
