@@ -98,7 +98,7 @@ def after_matmul_on_one_thread(cell: Cell) -> Contender:
 def with_launch_shape(threads: int, vectors: int) -> Entrant:
     @contextmanager
     def setting() -> Iterator[None]:
-        from gpuact.kernels import cuda_launch
+        from gpuact.kernels.cuda import launch as cuda_launch
 
         defaults = dict(cuda_launch._tuning)
         cuda_launch.tune(threads=threads, vectors=vectors)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import pairwise, repeat
 
 from benchmarks.cells import Contender
-from gpuact import recycling
+from gpuact.runtime import recycling
 
 Meter = Callable[[Contender], list[float]]
 

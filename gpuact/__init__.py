@@ -4,7 +4,7 @@ from gpuact.builtin import activations, log_softmax, softmax
 from gpuact.checking import check
 from gpuact.custom import activation
 from gpuact.elementwise import Activation
-from gpuact.kernels.cpu_threads import get_num_threads, set_num_threads
+from gpuact.kernels.cpu.threads import get_num_threads, set_num_threads
 from gpuact.layers import bias_act, dense, gated, geglu, glu, prelu, reglu, relu_layer, swiglu
 from gpuact.names import get
 from gpuact.op import Op

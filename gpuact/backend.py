@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpuact import recycling
-from gpuact.kernels.cpu_entry import FAR_BYTES
-from gpuact.kernels.cpu_launch import CpuLauncher
-from gpuact.kernels.cpu_sweep import Reach
+from gpuact.kernels.cpu.entry import FAR_BYTES
+from gpuact.kernels.cpu.launch import CpuLauncher
+from gpuact.kernels.cpu.sweep import Reach
 from gpuact.kernels.plan import Launcher, Shape, memory_order
 from gpuact.kernels.spec import compute_type
+from gpuact.runtime import recycling
 
 Array: TypeAlias = Any
 """A NumPy or CuPy array; at the public surface, anything that converts to one."""

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from gpuact.elementwise import Activation, BuiltInActivation
-from gpuact.kernels import formulas
-from gpuact.kernels.formula import BuiltIn
-from gpuact.kernels.softmax import LOG_SOFTMAX, SOFTMAX
+from gpuact.kernels.math import activations as formulas
+from gpuact.kernels.math.formula import BuiltIn
+from gpuact.kernels.math.softmax import LOG_SOFTMAX, SOFTMAX
 from gpuact.rowwise import Softmax
 
 activations: Mapping[str, Activation] = MappingProxyType(

@@ -13,7 +13,7 @@ from gpuact import engine
 from gpuact.backend import HOST, Array, Backend
 from gpuact.kernels.plan import Shape
 from gpuact.kernels.spec import FLOAT32, FLOAT64, FLOATS
-from gpuact.overlap import coincide, overlaps, overlaps_itself
+from gpuact.runtime.overlap import coincide, overlaps, overlaps_itself
 
 _NATIVE = {dtype.type: dtype for dtype in FLOATS}
 _MAY_BE_FLOAT32 = ("bias", "b", "weight")

@@ -23,7 +23,7 @@ except ImportError as error:
         "CUDA arrays need gpuact's GPU extra: pip install 'gpuact[cuda13]', or 'gpuact[cuda12]' with CUDA 12"
     ) from error
 
-from gpuact.kernels import cuda_launch
+from gpuact.kernels.cuda import launch as cuda_launch
 
 
 class Device(Backend):

@@ -14,7 +14,7 @@ import cloudpickle
 
 from gpuact import parameters
 from gpuact.elementwise import Activation, Tasks
-from gpuact.kernels.tape import Step, Tape
+from gpuact.kernels.graph.tape import Step, Tape
 from gpuact.op import REQUIRED
 from gpuact.tracing import Traced
 

@@ -14,9 +14,9 @@ from gpuact import parameters
 from gpuact.backend import Array
 from gpuact.call import Call, require_shape
 from gpuact.engine import Mask, Memo, Task
-from gpuact.kernels import forms
-from gpuact.kernels.cpu_entry import DONE
-from gpuact.kernels.formula import BuiltIn, Rule
+from gpuact.kernels.cpu.entry import DONE
+from gpuact.kernels.math import forms
+from gpuact.kernels.math.formula import BuiltIn, Rule
 from gpuact.kernels.spec import Formula, Recipe
 from gpuact.op import ShapePreservingOp
 from gpuact.tracing import Traced

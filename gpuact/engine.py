@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuact.backend import Array, Backend
-from gpuact.kernels import cpu_entry, cpu_launch, forms
+from gpuact.kernels.cpu import entry as cpu_entry
+from gpuact.kernels.cpu import launch as cpu_launch
+from gpuact.kernels.math import forms
 from gpuact.kernels.plan import Launch, Shape, dense_strides, memory_order, plan
 from gpuact.kernels.spec import BIT, FLOATS, Recipe, compute_type
 

@@ -10,7 +10,8 @@ from gpuact.call import Call, Like, along, require_axis, require_shape
 from gpuact.custom import CustomActivation
 from gpuact.elementwise import Activation
 from gpuact.engine import Task
-from gpuact.kernels import forms, formulas
+from gpuact.kernels.math import activations as formulas
+from gpuact.kernels.math import forms
 from gpuact.kernels.spec import Recipe
 from gpuact.op import REQUIRED, Op, UnaryOp
 from gpuact.pullback import Pullback

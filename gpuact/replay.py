@@ -16,7 +16,7 @@ from numpy import ndarray
 from gpuact.backend import Array, Backend
 from gpuact.call import Call, is_cupy
 from gpuact.kernels.plan import Launch
-from gpuact.overlap import overlaps
+from gpuact.runtime.overlap import overlaps
 
 _MOST_SCRIPTS = 256
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from gpuact.backend import Array
 from gpuact.call import Call, Like, require_axis, require_shape
 from gpuact.engine import Task
-from gpuact.kernels.softmax import RowRecipes
+from gpuact.kernels.math.softmax import RowRecipes
 from gpuact.op import ShapePreservingOp
 
 

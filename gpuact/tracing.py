@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gpuact.kernels.tape import RULES, Step
+from gpuact.kernels.graph.tape import RULES, Step
 
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 _LOGIC = {"bitwise_and", "bitwise_or", "invert"}

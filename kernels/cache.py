@@ -27,7 +27,7 @@ if sys.platform != "win32":
 
 # Read at import, so that a later edit cannot put this process's code under the new sources' name.
 _SOURCES = hashlib.sha256(
-    b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+    b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))
 ).hexdigest()
 
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from gpuact.kernels import forms
-from gpuact.kernels.spec import Access, Operand, Recipe, Spec, compute_type
+from .math import forms
+from .spec import Access, Operand, Recipe, Spec, compute_type
 
 Shape = tuple[int, ...]
 Layout = tuple[np.dtype, Shape, Shape]

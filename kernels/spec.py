@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import ml_dtypes
 import numpy as np
 
-from gpuact.kernels.values import Value, at_least
+from .graph.values import Value, at_least
 
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = FLOATS = tuple(
     np.dtype(kind) for kind in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)

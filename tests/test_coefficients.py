@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from gpuact.kernels import coefficients
+from gpuact.kernels.math import coefficients
 from tools import fit_coefficients
 
 

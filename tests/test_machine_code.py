@@ -85,7 +85,7 @@ class Instruction(NamedTuple):
 
 def link(ptx, capability):
     """With the real linker, which the emulator replaces."""
-    from gpuact.kernels import cuda_compiler
+    from gpuact.kernels.cuda import compiler as cuda_compiler
 
     return inspect.unwrap(cuda_compiler.link)(ptx, capability)
 
@@ -93,7 +93,9 @@ def link(ptx, capability):
 def compile_cubins(call, dtype, capability):
     """The kernels that `call` would launch on a matrix of `dtype`, compiled for another GPU if need be."""
     x = load_backend("cuda").xp.empty((16, 1024), dtype)
-    from gpuact.kernels import cuda_compiler, cuda_launch, plan
+    from gpuact.kernels import plan
+    from gpuact.kernels.cuda import compiler as cuda_compiler
+    from gpuact.kernels.cuda import launch as cuda_launch
 
     cubins = []
 

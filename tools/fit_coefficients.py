@@ -1,6 +1,6 @@
 """Fit the polynomials of the elementary functions.
 
-python tools/fit_coefficients.py > kernels/coefficients.py
+python tools/fit_coefficients.py > kernels/math/coefficients.py
 """
 
 from collections.abc import Callable

@@ -26,7 +26,7 @@ def install():
 
     The real linker stays within reach as `inspect.unwrap(cuda_compiler.link)`.
     """
-    from gpuact.kernels import cuda_compiler
+    from gpuact.kernels.cuda import compiler as cuda_compiler
 
     @functools.wraps(cuda_compiler.link)
     def keep_ptx(ptx, capability):

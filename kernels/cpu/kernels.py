@@ -8,13 +8,13 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from gpuact.kernels import cpu_compiler
-from gpuact.kernels.cpu_memory import stack_space
-from gpuact.kernels.cpu_sweep import Reach, lanes, sweep
-from gpuact.kernels.cpu_target import Cpu
-from gpuact.kernels.spec import Access, Spec
-from gpuact.kernels.steps import Scalars, advance, instruction, integers, reals
-from gpuact.kernels.target import I64
+from ..llvm.intrinsics import Scalars, advance, instruction, integers, reals
+from ..llvm.target import I64
+from ..spec import Access, Spec
+from . import compiler as cpu_compiler
+from .memory import stack_space
+from .sweep import Reach, lanes, sweep
+from .target import Cpu
 
 Kernel = Callable[[int, int, int, int, int], None]
 """Takes the locations of the addresses, row strides and parameters, then the rows and columns."""

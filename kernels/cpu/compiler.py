@@ -16,7 +16,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.serialize import dumps
 
-from gpuact.kernels import cache
+from .. import cache
 
 native = functools.partial(njit, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
 """`@njit` for code that neither raises nor allocates."""

@@ -10,8 +10,8 @@ from llvmlite import ir
 from numba import from_dtype, types
 from numba.core import cgutils
 
-from gpuact.kernels.steps import instruction
-from gpuact.kernels.target import I8, I32, I64, call
+from ..llvm.intrinsics import instruction
+from ..llvm.target import I8, I32, I64, call
 
 
 def record(**fields: Any) -> np.dtype:

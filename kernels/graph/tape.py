@@ -8,9 +8,9 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpuact.kernels import elementary
-from gpuact.kernels.spec import Curve
-from gpuact.kernels.values import Value, emit, is_nan, where
+from ..math import elementary
+from ..spec import Curve
+from .values import Value, emit, is_nan, where
 
 Step = tuple[Any, ...]
 """An operation's name, then the positions of earlier steps. Four kinds differ:

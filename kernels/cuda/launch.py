@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from gpuact.kernels import cuda_compiler
-from gpuact.kernels.cuda_steps import Variant, divisor
-from gpuact.kernels.cuda_target import WIDEST_ACCESS
-from gpuact.kernels.plan import Launch, Loop, Shape
+from ..plan import Launch, Loop, Shape
+from . import compiler as cuda_compiler
+from .intrinsics import Variant, divisor
+from .target import WIDEST_ACCESS
 
 _LARGEST_TEAM = 512  # so that a second block can load while the first one computes
 _PACKS_PER_ROW_THREAD = 8

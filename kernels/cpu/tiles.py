@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuact.kernels.cpu_compiler import native
-from gpuact.kernels.cpu_memory import (
+from .compiler import native
+from .memory import (
     call_kernel,
     load64,
     offset,

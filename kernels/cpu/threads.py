@@ -19,10 +19,10 @@ import numpy as np
 from numba import config, types
 from numba.core.compiler_lock import global_compiler_lock
 
-from gpuact.kernels import cpu_compiler
-from gpuact.kernels.cpu_compiler import native
-from gpuact.kernels.cpu_memory import atomic_add, atomic_load, atomic_swap, load64, store64, yield_processor
-from gpuact.kernels.cpu_tiles import call_at, run_tile
+from . import compiler as cpu_compiler
+from .compiler import native
+from .memory import atomic_add, atomic_load, atomic_swap, load64, store64, yield_processor
+from .tiles import call_at, run_tile
 
 _MAX_THREADS = 256
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from llvmlite import ir
 
-from gpuact.kernels.spec import BFLOAT16, BIT, Access, Operand, Spec
-from gpuact.kernels.target import I1, I8, I16, I32, I64, Target, call, vector
-from gpuact.kernels.values import Value
+from ..graph.values import Value
+from ..llvm.target import I1, I8, I16, I32, I64, Target, call, vector
+from ..spec import BFLOAT16, BIT, Access, Operand, Spec
 
 GLOBAL, SHARED = 1, 3
 """NVVM's address spaces."""

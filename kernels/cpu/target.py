@@ -10,9 +10,9 @@ import numpy as np
 from llvmlite import ir
 from numba.core.registry import cpu_target
 
-from gpuact.kernels.spec import BIT, Access, Combine, Operand, Spec, compute_type
-from gpuact.kernels.target import I1, I8, I16, I32, I64, Target, call, vector
-from gpuact.kernels.values import Value
+from ..graph.values import Value
+from ..llvm.target import I1, I8, I16, I32, I64, Target, call, vector
+from ..spec import BIT, Access, Combine, Operand, Spec, compute_type
 
 
 class Processor(NamedTuple):

@@ -10,9 +10,9 @@ from llvmlite import ir
 from numba import from_dtype, types
 from numba.extending import intrinsic
 
-from gpuact.kernels.spec import Access, Spec
-from gpuact.kernels.target import I64, Target
-from gpuact.kernels.values import Value
+from ..graph.values import Value
+from ..spec import Access, Spec
+from .target import I64, Target
 
 Scalars = Sequence[ir.Value]
 

@@ -7,9 +7,9 @@ import math
 from collections.abc import Mapping
 from fractions import Fraction
 
-from gpuact.kernels import coefficients
-from gpuact.kernels.spec import Curve
-from gpuact.kernels.values import Value, at_most, clip, copysign, emit, fma, ratio, where
+from ..graph.values import Value, at_most, clip, copysign, emit, fma, ratio, where
+from ..spec import Curve
+from . import coefficients
 
 LOG2_E = math.log2(math.e)
 LN_2 = Fraction("0.69314718055994530941723212145817656807550013436025525")

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuact.kernels import cpu_copy, cpu_kernels, cpu_threads
-from gpuact.kernels.cpu_entry import ANY_LENGTH, entry
-from gpuact.kernels.cpu_memory import FLUSHING_MODE, IEEE_MODE
-from gpuact.kernels.cpu_sweep import Reach, lanes
-from gpuact.kernels.cpu_tiles import BUFFER_BYTES, JOB
-from gpuact.kernels.plan import Launch, Loop
-from gpuact.kernels.spec import BIT, Operand, Recipe, Spec
+from ..plan import Launch, Loop
+from ..spec import BIT, Operand, Recipe, Spec
+from . import copy as cpu_copy
+from . import kernels as cpu_kernels
+from . import threads as cpu_threads
+from .entry import ANY_LENGTH, entry
+from .memory import FLUSHING_MODE, IEEE_MODE
+from .sweep import Reach, lanes
+from .tiles import BUFFER_BYTES, JOB
 
 _TILE_BYTES = 32 * 1024
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuact.kernels import cpu_compiler
-from gpuact.kernels.cpu_kernels import SIGNATURE, Kernel
-from gpuact.kernels.cpu_memory import accessors, atomic, record, viewer
-from gpuact.kernels.spec import BIT
+from ..spec import BIT
+from . import compiler as cpu_compiler
+from .kernels import SIGNATURE, Kernel
+from .memory import accessors, atomic, record, viewer
 
 _strides_at = viewer(
     record(source_column=np.int64, source_row=np.int64, target_column=np.int64, target_row=np.int64)

@@ -19,8 +19,8 @@ import numpy as np
 from numba import typeof
 from numba.core.compiler_lock import global_compiler_lock
 
-from gpuact.kernels import cache
-from gpuact.kernels.cuda_steps import Variant
+from .. import cache
+from .intrinsics import Variant
 
 
 @functools.cache
@@ -74,7 +74,7 @@ def ptx(
     signature = tuple(map(typeof, arguments))
 
     def compile_afresh() -> bytes:
-        from gpuact.kernels import cuda_kernels
+        from . import kernels as cuda_kernels
 
         function = getattr(cuda_kernels, kernel)(variant, *options).py_func
         function.__qualname__ = kernel

@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from gpuact.kernels.elementary import EXP_SATURATES, decay, exp, exp_of_sum, expm1, log1p
-from gpuact.kernels.forms import Outputs
-from gpuact.kernels.spec import Combine, Form, Recipe, Stage
-from gpuact.kernels.values import Value, at_least, fma, is_nan, scaled, where
+from ..graph.values import Value, at_least, fma, is_nan, scaled, where
+from ..spec import Combine, Form, Recipe, Stage
+from .elementary import EXP_SATURATES, decay, exp, exp_of_sum, expm1, log1p
+from .forms import Outputs
 
 
 def _gap(x: Value, peak: Value) -> Value:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from llvmlite import ir
 
-from gpuact.kernels.spec import BFLOAT16, Combine, Operand, Spec
-from gpuact.kernels.values import Value, emit
+from ..graph.values import Value, emit
+from ..spec import BFLOAT16, Combine, Operand, Spec
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from numba import from_dtype
 
-from gpuact.kernels import cuda_steps
-from gpuact.kernels.cuda_compiler import load_numba_cuda
-from gpuact.kernels.cuda_steps import Variant, divide, locate
-from gpuact.kernels.steps import advance
+from ..llvm.intrinsics import advance
+from . import intrinsics as cuda_steps
+from .compiler import load_numba_cuda
+from .intrinsics import Variant, divide, locate
 
 cuda = load_numba_cuda()
 

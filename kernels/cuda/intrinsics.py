@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 
-from gpuact.kernels.cuda_target import SHARED, Gpu
-from gpuact.kernels.spec import Access, Spec
-from gpuact.kernels.steps import Scalars, along_row, instruction, moved, read, write
-from gpuact.kernels.target import I8, I64, call
-from gpuact.kernels.values import Value
+from ..graph.values import Value
+from ..llvm.intrinsics import Scalars, along_row, instruction, moved, read, write
+from ..llvm.target import I8, I64, call
+from ..spec import Access, Spec
+from .target import SHARED, Gpu
 
 
 class Variant(NamedTuple):

@@ -7,8 +7,8 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from gpuact.kernels.spec import Curve
-from gpuact.kernels.values import Value
+from ..graph.values import Value
+from ..spec import Curve
 
 Number: TypeAlias = Any
 """A parameter that is finite in float32: a float to the caller, a `Value` inside the formula."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpuact.kernels.formula import BuiltIn
-from gpuact.kernels.spec import Act
-from gpuact.kernels.values import Value, is_nan, scaled, where
+from ..graph.values import Value, is_nan, scaled, where
+from ..spec import Act
+from .formula import BuiltIn
 
 Outputs = Sequence[Value]
 

@@ -9,11 +9,11 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from gpuact.kernels.cpu_target import Cpu, processor
-from gpuact.kernels.spec import Access, Spec
-from gpuact.kernels.steps import Scalars, along_row, instruction, moved, read, reals, write
-from gpuact.kernels.target import I64
-from gpuact.kernels.values import Value, where
+from ..graph.values import Value, where
+from ..llvm.intrinsics import Scalars, along_row, instruction, moved, read, reals, write
+from ..llvm.target import I64
+from ..spec import Access, Spec
+from .target import Cpu, processor
 
 _WORTH_ALIGNING = 512
 """Elements in a row, from which aligned stores repay one more partial step."""

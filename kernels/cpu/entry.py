@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from gpuact.kernels import cpu_compiler, cpu_threads
-from gpuact.kernels.cpu_compiler import native
-from gpuact.kernels.cpu_memory import acquire_gil, identity, load64, record, release_gil, stack_space, viewer
-from gpuact.kernels.cpu_tiles import CALL, call_at, job_at
+from . import compiler as cpu_compiler
+from . import threads as cpu_threads
+from .compiler import native
+from .memory import acquire_gil, identity, load64, record, release_gil, stack_space, viewer
+from .tiles import CALL, call_at, job_at
 
 DONE, DECLINED = 0, -1
 """Any other answer is a number of threads to start before asking again."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from llvmlite import ir
 
 if TYPE_CHECKING:
-    from gpuact.kernels.target import Target
+    from ..llvm.target import Target
 
 Binary = Callable[["Value", "Value | float"], "Value"]
 

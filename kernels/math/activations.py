@@ -6,21 +6,7 @@ import math
 from fractions import Fraction
 from typing import Literal
 
-from gpuact.kernels import elementary
-from gpuact.kernels.elementary import (
-    EXP_SATURATES,
-    LN_2,
-    LOG2_E,
-    decay,
-    exp,
-    exp2,
-    expm1,
-    log1p_unit,
-    normal_tail,
-)
-from gpuact.kernels.formula import Limit, Number, Rule, formula
-from gpuact.kernels.spec import Curve
-from gpuact.kernels.values import (
+from ..graph.values import (
     Value,
     as_stored,
     at_least,
@@ -32,6 +18,20 @@ from gpuact.kernels.values import (
     ratio,
     where,
 )
+from ..spec import Curve
+from . import elementary
+from .elementary import (
+    EXP_SATURATES,
+    LN_2,
+    LOG2_E,
+    decay,
+    exp,
+    exp2,
+    expm1,
+    log1p_unit,
+    normal_tail,
+)
+from .formula import Limit, Number, Rule, formula
 
 # Rectifiers
 

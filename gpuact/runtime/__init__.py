@@ -1,0 +1,1 @@
+"""From a call's arrays to the kernels that it launches."""

@@ -1,0 +1,1 @@
+"""What is computed, and the code that computes it. Nothing here imports the rest of gpuact."""

@@ -1,0 +1,1 @@
+"""The `@njit` kernels, their tiles and their threads."""

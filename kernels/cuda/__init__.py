@@ -1,0 +1,1 @@
+"""The `@cuda.jit` kernels and their launch."""

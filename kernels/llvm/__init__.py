@@ -1,0 +1,1 @@
+"""From a graph to LLVM IR: what the two backends share."""
