@@ -62,7 +62,7 @@ def device_time(contender: Contender, samples: int = 5) -> list[float]:
 
 def peak_bytes(contender: Contender) -> list[float]:
     """The most that one call holds at once, its results included."""
-    recycling._shelf.close()  # reused memory would not be counted
+    recycling.release()  # reused memory would not be counted
     tracemalloc.start()
     try:
         contender.call()

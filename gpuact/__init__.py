@@ -1,15 +1,18 @@
 """Neural-network activations for NumPy and CuPy arrays: forward, backward, in place and fused."""
 
-from gpuact.builtin import activations, log_softmax, softmax
-from gpuact.checking import check
-from gpuact.custom import activation
-from gpuact.elementwise import Activation
-from gpuact.kernels.cpu.threads import get_num_threads, set_num_threads
-from gpuact.layers import bias_act, dense, gated, geglu, glu, prelu, reglu, relu_layer, swiglu
-from gpuact.names import get
-from gpuact.op import Op
-from gpuact.plotting import plot
-from gpuact.pullback import Pullback
+from gpuact.kernels.float_mode import default_float_mode
+
+with default_float_mode():  # importing parses and works out the kernels' constants
+    from gpuact.builtin import activations, log_softmax, softmax
+    from gpuact.checking import check
+    from gpuact.custom import activation
+    from gpuact.elementwise import Activation
+    from gpuact.kernels.cpu.threads import get_num_threads, set_num_threads
+    from gpuact.layers import bias_act, dense, gated, geglu, glu, prelu, reglu, relu_layer, swiglu
+    from gpuact.names import get
+    from gpuact.op import Op
+    from gpuact.plotting import plot
+    from gpuact.pullback import Pullback
 
 celu = activations["celu"]
 cube = activations["cube"]

@@ -83,7 +83,7 @@ class Host(Backend):
         return functools.partial(recycling.empty if is_large else np.empty, shape, dtype)
 
     def address(self, array: Array) -> int:
-        return array.ctypes.data
+        return array.__array_interface__["data"][0]  # `ctypes` fails at shutdown
 
     def matmul_type(self, dtype: np.dtype) -> np.dtype:
         return compute_type(dtype)

@@ -1,13 +1,18 @@
 """The kernel cache on disk never changes a result and never stops a call."""
 
+import functools
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
+import numba
 import numpy as np
 import pytest
 
 import gpuact as ga
+from gpuact.kernels import cache as kernel_cache
+from gpuact.kernels.cpu.compiler import build
 from tests.processes import ROOT, run_script
 
 
@@ -33,7 +38,7 @@ def run(backend, cache):
 
 
 def snapshot(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+    return {path: path.stat().st_ino for path in folder.rglob("*") if path.is_file()}
 
 
 def test_another_process_with_another_slope_compiles_nothing(run, cache):
@@ -74,16 +79,17 @@ def test_a_folder_that_cannot_be_written(run, tmp_path):
 
 
 def test_edited_sources_take_effect(run, tmp_path):
-    package = shutil.copytree(
-        ROOT / "gpuact", tmp_path / "gpuact", ignore=shutil.ignore_patterns("__pycache__")
-    )
+    """The copy has a file in place of the link, as a clone without symbolic links does."""
+    for name in ("gpuact", "kernels"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__", "kernels"))
+    (tmp_path / "gpuact" / "kernels").write_text("../kernels")
 
     def limit():
         (line,) = run("ga.rational_tanh", cwd=tmp_path, PYTHONDONTWRITEBYTECODE=1)
         return float(line.split()[-1])
 
     assert limit() == pytest.approx(1.7159)
-    for source in package.rglob("*.py"):
+    for source in tmp_path.rglob("*.py"):
         source.write_bytes(source.read_bytes().replace(b"1.7159", b"2.7159"))
     assert limit() == pytest.approx(2.7159)
 
@@ -92,3 +98,48 @@ def test_the_two_byte_orders_of_bfloat16_have_their_own_kernels():
     x = np.array([-2, 3], ml_dtypes.bfloat16)
     assert ga.cube(x).tolist() == [-8, 27]
     assert ga.cube(x.view(np.uint16).byteswap().view(x.dtype.newbyteorder())).tolist() == [-8, 27]
+
+
+def test_whatever_could_change_the_code_changes_the_key():
+    def closure(value):
+        return lambda: value
+
+    values = [0, 0.0, -0.0, False, 1, 1.0, True, "1", (1,), ((1,),), None, np.float32(1), np.float64(1)]
+    wrappers = [lambda value: value, closure, lambda value: functools.partial(closure, value=value)]
+    keys = [[kernel_cache.key(wrap(value)) for wrap in wrappers for value in values] for _ in range(2)]
+    assert keys[0] == keys[1]
+    assert len(set(keys[0])) == len(keys[0])
+    with pytest.raises(TypeError, match="repr"):
+        kernel_cache.key(object())
+
+
+@pytest.mark.parametrize("setting", ["OPT", "LOOP_VECTORIZE", "BOUNDSCHECK"])
+def test_numbas_settings_are_in_the_key(setting, monkeypatch):
+    before = kernel_cache.key()
+    monkeypatch.setattr(numba.config, setting, int(not getattr(numba.config, setting)))
+    assert kernel_cache.key() != before
+
+
+def test_equal_options_that_differ_get_their_own_code():
+    def constant(value):
+        return lambda: value
+
+    values = [0.0, -0.0, 1, True]
+    assert repr([build(constant, value, signature=()).call() for value in values]) == repr(values)
+
+
+def test_the_least_recently_used_entries_go_and_nothing_else_does(cache, monkeypatch):
+    monkeypatch.setenv("GPUACT_CACHE_DIR", str(cache))
+    monkeypatch.setattr(kernel_cache, "MAX_BYTES", 100 * 4096)
+    names = [f"{number:08x}{0:024}.cpu" for number in range(1, 129)]
+    cache.mkdir()
+    foreign = {"notes.txt", f"{0:032}.cpu"}
+    for name in foreign:
+        (cache / name).write_text("not ours")
+        os.utime(cache / name, (0, 0))
+    for age, name in enumerate(names[:-1], 1):
+        kernel_cache.fetch(name, lambda: b"code")
+        os.utime(cache / name, (age, age))
+    assert kernel_cache.fetch(names[0], lambda: b"compiled again") == b"code"
+    kernel_cache.fetch(names[-1], lambda: b"code")
+    assert set(os.listdir(cache)) == {*foreign, names[0], *names[-99:]}

@@ -1,5 +1,6 @@
 """The CPU backend's threads: how many there are, and that they get on with everything else."""
 
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import gpuact as ga
+from gpuact.kernels.cpu.quota import cpu_quota
 from tests.arrays import assert_identical, normal, normals
 from tests.processes import run_script
 
@@ -97,6 +99,40 @@ def test_the_default_is_the_cpus_that_the_process_may_use():
         os.sched_setaffinity(0, allowed)
 
 
+@pytest.mark.parametrize(
+    ("groups", "files", "want"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, math.inf),
+        ("0::/pod/job", {"pod/cpu.max": "300000 100000", "pod/job/cpu.max": "800000 100000"}, 3),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
+        (
+            "3:cpuset:/\n2:cpu,cpuacct:/docker/mounted-as-the-top",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "20000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            1,
+        ),
+    ],
+)
+def test_a_containers_quota_is_found(groups, files, want, tmp_path):
+    assert cpu_quota(tmp_path) == math.inf
+    texts = {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cpu_quota(tmp_path) == want
+
+
+def test_the_quota_limits_the_default():
+    script = """
+    import importlib
+    from gpuact.kernels.cpu import quota, threads
+
+    quota.cpu_quota = lambda: 1
+    print(importlib.reload(threads).get_num_threads())
+    """
+    assert run_script(script, GPUACT_NUM_THREADS=None, OMP_NUM_THREADS=None) == "1"
+
+
 FORK = """
     import os, signal, threading, warnings
     warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
@@ -133,7 +169,7 @@ def test_forking_while_another_thread_compiles(tmp_path):
             pass
 
     compiling = threading.Event()
-    event.register("numba:compile", Signal())
+    event.register("numba:run_pass", Signal())
     for op in [ga.gelu, ga.relu, ga.tanh, ga.elu, ga.mish, ga.silu, ga.sigmoid, ga.softplus]:
         compiling.clear()
         (compiler := threading.Thread(target=op, args=[1.0])).start()

@@ -12,18 +12,18 @@ import contextlib
 import math
 import os
 import sys
-import threading
+import time
 import weakref
 
 import numpy as np
 
-from gpuact.kernels.plan import Shape
+from gpuact.kernels.isolation import start_thread
 
 _SPARE_BLOCKS, _LARGEST_BYTES, _SECONDS = 4, 512 * 1024 * 1024, 1.0
 _ALIGNMENT = 64
 
 
-class _Shelf:
+class _Pool:
     """Closing replaces the deque, so a block that another thread adds just then goes with the old one."""
 
     def __init__(self) -> None:
@@ -34,12 +34,13 @@ class _Shelf:
 
     def open(self) -> None:
         if not self.blocks.maxlen:
-            timer = threading.Timer(_SECONDS, self.close)
-            timer.daemon, self.blocks = True, collections.deque(maxlen=_SPARE_BLOCKS)
-            try:
-                timer.start()
-            except RuntimeError:  # no new threads at shutdown
+            self.blocks = collections.deque(maxlen=_SPARE_BLOCKS)
+            if not start_thread(self._close_later):
                 self.close()
+
+    def _close_later(self) -> None:
+        time.sleep(_SECONDS)
+        self.close()
 
     def put(self, block: np.ndarray) -> None:
         if block.size <= _LARGEST_BYTES:
@@ -56,21 +57,24 @@ class _Shelf:
         return np.empty(size, np.uint8)
 
 
-_shelf = _Shelf()
+_pool = _Pool()
+
+release = _pool.close
+"""Let go of the spare blocks now."""
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_shelf.close)  # the child has no timer
+    os.register_at_fork(after_in_child=release)  # the child has no thread to close it
 
 
-class _Lease:
-    """The base of a result. It ends when the last view of that result does."""
+class _Allocation:
+    """The base of a result. Its block goes back to the pool when the last view of that result is freed."""
 
     def __init__(self, size: int) -> None:
-        block = _shelf.take(size + _ALIGNMENT)
-        start = -block.ctypes.data % _ALIGNMENT
+        block = _pool.take(size + _ALIGNMENT)
+        start = -block.__array_interface__["data"][0] % _ALIGNMENT  # `ctypes` fails at shutdown
         self.__array_interface__ = block[start : start + size].__array_interface__
-        weakref.finalize(self, _shelf.put, block).atexit = False
+        weakref.finalize(self, _pool.put, block).atexit = False
 
 
-def empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    return np.asarray(_Lease(math.prod(shape) * dtype.itemsize)).view(dtype).reshape(shape)
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.asarray(_Allocation(math.prod(shape) * dtype.itemsize)).view(dtype).reshape(shape)

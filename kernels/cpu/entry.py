@@ -83,7 +83,7 @@ def _entry() -> Callable[..., int]:
         call.tiles = (call.columns + job.tile_columns - 1) // job.tile_columns * job.lengths[1] * job.planes
         work = call.columns * job.rows * job.planes * job.weight
         state = release_gil() if work >= _HOLD_GIL_BELOW else 0
-        answer = cpu_threads.run(job.board, call_address, work)
+        answer = cpu_threads.run(job.pool, call_address, work)
         if state:
             acquire_gil(state)
         return answer

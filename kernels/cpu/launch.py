@@ -102,7 +102,7 @@ def _job(loop: Loop, reach: Reach) -> np.ndarray:
     buffered, count = _buffered(loop), len(spec.operands)
     job = np.zeros((), JOB)
     job["kernel"] = cpu_kernels.address(spec, columns, Reach.NEAR if buffered else reach)
-    job["board"], job["inputs"], job["operands"] = cpu_threads.BOARD, len(spec.inputs), count
+    job["pool"], job["inputs"], job["operands"] = cpu_threads.POOL, len(spec.inputs), count
     job["columns"], job["rows"], job["planes"] = columns, rows, math.prod(planes)
     job["axes"] = len(loop.shape)
     job["float_mode"] = FLUSHING_MODE if spec.recipe.may_flush else IEEE_MODE

@@ -12,6 +12,9 @@ from numba.core import cgutils
 
 from ..llvm.intrinsics import instruction
 from ..llvm.target import I8, I32, I64, call
+from .compiler import MACHINE
+
+_IS_ARM = MACHINE[0].startswith(("aarch64", "arm64"))
 
 
 def record(**fields: Any) -> np.dtype:
@@ -107,8 +110,13 @@ def call_kernel(builder: ir.IRBuilder, kernel: Any, a: Any, b: Any, c: Any, rows
 
 @instruction(returns=types.int64)
 def swap_float_mode(builder: ir.IRBuilder, mode: ir.Value) -> ir.Value:
-    """Set x86's MXCSR and return what it was. Other processors have no penalty for subnormals."""
-    if not builder.module.triple.startswith("x86"):
+    """Set Arm's FPCR or x86's MXCSR, and return what it was."""
+    if _IS_ARM:
+        old = call(builder, "llvm.aarch64.get.fpcr", I64)
+        with builder.if_then(builder.icmp_unsigned("!=", old, mode)):  # a write can stall the pipeline
+            call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
+        return old
+    if not MACHINE[0].startswith("x86"):
         return mode
     old, new = cgutils.alloca_once(builder, I32), cgutils.alloca_once_value(builder, builder.trunc(mode, I32))
     call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), old)
@@ -116,7 +124,8 @@ def swap_float_mode(builder: ir.IRBuilder, mode: ir.Value) -> ir.Value:
     return builder.zext(builder.load(old), I64)
 
 
-IEEE_MODE, FLUSHING_MODE = 0x1FBF, 0x9FBF
+# Arm has no penalty for subnormals, so it never flushes them.
+IEEE_MODE, FLUSHING_MODE = (0, 0) if _IS_ARM else (0x1FBF, 0x9FBF)
 
 
 @instruction(returns=types.int64)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba.core.registry import cpu_target
 
 from ..graph.values import Value
 from ..llvm.target import I1, I8, I16, I32, I64, Target, call, vector
 from ..spec import BIT, Access, Combine, Operand, Spec, compute_type
+from .compiler import MACHINE
 
 
 class Processor(NamedTuple):
@@ -33,7 +33,7 @@ class Processor(NamedTuple):
 @functools.cache
 def processor() -> Processor:
     """The processor that Numba compiles for."""
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    triple, _, features = MACHINE
     has = set(features.split(","))
     is_arm = triple.startswith(("aarch64", "arm64"))
     return Processor(

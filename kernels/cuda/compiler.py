@@ -17,13 +17,14 @@ from unittest import mock
 
 import numpy as np
 from numba import typeof
-from numba.core.compiler_lock import global_compiler_lock
 
 from .. import cache
+from ..isolation import isolated
 from .intrinsics import Variant
 
 
 @functools.cache
+@isolated
 def load_numba_cuda() -> Any:
     """numba.cuda, which refers to two things that NumPy 2.5 has dropped or deprecated."""
 
@@ -31,7 +32,7 @@ def load_numba_cuda() -> Any:
         return np.vstack(arrays)
 
     stand_in = {} if hasattr(np, "row_stack") else {"row_stack": row_stack}
-    with global_compiler_lock, warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         vars(np).update(stand_in)
         try:
@@ -50,10 +51,10 @@ def _device_of(capability: tuple[int, int]) -> Iterator[None]:
     """Numba asks the driver for the architecture of device functions, even when it has been told."""
     from numba.cuda import dispatcher
 
-    ask_driver, compiling = dispatcher.get_current_device, threading.current_thread()
+    ask_driver, compiling = dispatcher.get_current_device, threading.get_ident()
 
     def answer() -> Any:
-        is_ours = threading.current_thread() is compiling
+        is_ours = threading.get_ident() == compiling
         return types.SimpleNamespace(compute_capability=capability) if is_ours else ask_driver()
 
     with mock.patch.object(dispatcher, "get_current_device", answer):
@@ -67,10 +68,11 @@ def _tool_versions() -> tuple[object, ...]:
     return importlib.metadata.version("numba-cuda"), tuple(nvvm.version()), tuple(nvjitlink.version())
 
 
+@isolated
 def ptx(
     kernel: str, variant: Variant, options: tuple[int, ...], arguments: tuple[Any, ...], threads: int
 ) -> str:
-    """Compile the kernel of that name in `cuda_kernels`, for arguments like these and up to `threads`."""
+    """Compile the kernel of that name in `kernels.py`, for arguments like these and up to `threads`."""
     signature = tuple(map(typeof, arguments))
 
     def compile_afresh() -> bytes:
@@ -88,6 +90,7 @@ def ptx(
     return cache.fetch(f"{name}.ptx", compile_afresh).decode()
 
 
+@isolated
 def link(ptx: str, capability: tuple[int, int]) -> bytes:
     """Machine code. A driver would refuse PTX from a compiler newer than itself."""
 
