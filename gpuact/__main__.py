@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import math
 import sys
 import timeit
@@ -75,6 +76,12 @@ def _demonstrate(op: ga.Activation, xp: Any, x: Any, dy: Any, wait: Callable[[],
 
 
 def main() -> int:
+    argparse.ArgumentParser(
+        prog="python -m gpuact",
+        description="Find the backends, check a few activations on each, and show their speed.",
+        epilog="The exit status is 1 if a check fails. GPUACT_NUM_THREADS limits the CPU's threads, and "
+        "GPUACT_CACHE_DIR says where compiled kernels are kept.",
+    ).parse_args()
     checks = []
     for xp, size, wait in _backends():
         x, dy = xp.asarray(np.random.default_rng(0).standard_normal((2, size), np.float32))

@@ -9,7 +9,7 @@ def test_import_loads_no_framework_and_compiles_nothing(tmp_path):
 import sys
 from numba.core import event
 
-with event.install_recorder("numba:compile") as compilations:
+with event.install_recorder("numba:run_pass") as compilations:
     import gpuact
 print(len(compilations.buffer), *{"cupy", "numba.cuda", "torch", "dask", "matplotlib"} & set(sys.modules))
 """
@@ -47,3 +47,7 @@ def test_the_program_reports_on_each_backend():
     report = run_python("-m", "gpuact").lower()
     for word in ["cpu", "gelu", "backward", "numpy", *(["cupy"] if has_gpu() else [])]:
         assert word in report
+
+
+def test_the_program_has_help():
+    assert run_python("-m", "gpuact", "--help").startswith("usage: python -m gpuact")

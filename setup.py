@@ -1,0 +1,8 @@
+"""Lists the packages. Setuptools cannot find those of `kernels/` under their installed name by itself."""
+
+from setuptools import find_packages, setup
+
+setup(
+    packages=find_packages(include=["gpuact", "gpuact.*"], exclude=["gpuact.kernels*"])
+    + [f"gpuact.{name}" for name in find_packages(include=["kernels", "kernels.*"])]
+)
