@@ -3,6 +3,7 @@
 import argparse
 import math
 import sys
+from pathlib import Path
 
 from benchmarks import machine
 from benchmarks.cells import DTYPES, PEER_NAMES
@@ -14,6 +15,12 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=machine.cpu_count(), help="for every library")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each library gets in a cell")
     parser.add_argument("--warm", action="store_true", help="only fill the compilers' disk caches")
+    # Each holds up to 10 GB of a GPU's memory.
+    parser.add_argument("--jobs", type=int, default=min(machine.cpu_count(), 8), help="processes for --warm")
+    parser.add_argument("--avx2", action="store_true", help="hold every library that allows it to AVX2")
+    parser.add_argument(
+        "--baseline", type=Path, metavar="CHECKOUT", help="another gpuact to time beside this one"
+    )
     filters = parser.add_argument_group("filters")
     filters.add_argument("--suite", nargs="+", help="see suites.py")
     filters.add_argument("--op", nargs="+", help="see ops.py")
@@ -35,7 +42,7 @@ def _parse() -> argparse.Namespace:
 
 if __name__ == "__main__":
     options = _parse()
-    machine.level_the_field(options.threads)
+    machine.set_up_libraries(options.threads, options.avx2)
     from benchmarks import runner
 
     sys.exit(runner.warm(options) if options.warm else runner.measure(options))

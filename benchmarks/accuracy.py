@@ -1,4 +1,4 @@
-"""Find each activation's worst error over all finite float32 inputs, and the softmaxes' on seeded rows."""
+"""Find each activation's worst error over all finite float32 inputs, and the row ops' on seeded rows."""
 
 import argparse
 import multiprocessing
@@ -11,20 +11,19 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import machine
-from benchmarks.ops import ACTIVATIONS, SOFTMAXES
+from benchmarks.activations import ACTIVATIONS
 from benchmarks.options import parse_with_saving
 from benchmarks.results import append_line, read_lines
-from benchmarks.sweep import sample_softmax, sweep_activation
+from benchmarks.row_errors import ROW_OPS, sample_rows
+from benchmarks.sweep import sweep_activation
 
-BOUNDS = {"forward": 4, "backward": 8}
+BOUNDS = {"forward": 4, "backward": 8, "second derivative": 64}
 LIBRARIES = ("gpuact", "torch", "jax")
 
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
-    parser.add_argument(
-        "--op", nargs="+", choices=[*ACTIVATIONS, *SOFTMAXES], metavar="OP", help="see ops.py"
-    )
+    parser.add_argument("--op", nargs="+", choices=[*ACTIVATIONS, *ROW_OPS], metavar="OP", help="see ops.py")
     parser.add_argument(
         "--libraries", nargs="+", choices=LIBRARIES, help="by default all, but gpuact on a GPU"
     )
@@ -36,31 +35,32 @@ def _parse() -> argparse.Namespace:
 def _measure(device: str, stride: int, job: tuple[str, list[str]]) -> list[dict]:
     op, libraries = job
     with np.errstate(all="ignore"):
-        if op in SOFTMAXES:
-            errors = sample_softmax(op, libraries, device)
+        if op in ROW_OPS:
+            errors = sample_rows(op, libraries, device)
         else:
             errors = sweep_activation(op, libraries, device, stride)
     return [
-        {"op": op, "library": library, "case": case, "stride": stride} | worst._asdict()
-        for (library, case), worst in errors.items()
+        {"op": op, "library": library, "case": case, "rows": kind, "stride": stride} | worst._asdict()
+        for (library, case, kind), worst in errors.items()
     ]
 
 
 def breaks_bound(row: dict) -> bool:
-    return row["library"] == "gpuact" and (
-        row["non_finite"] or row["error"] > BOUNDS.get(row["case"], np.inf)
-    )
+    bound = np.inf if row["rows"] else BOUNDS[row["case"]]
+    return row["library"] == "gpuact" and (row["non_finite"] or row["error"] > bound)
 
 
 def describe_error(row: dict) -> str:
     if row["error"] == 0:
         return "0"
     error = f"∞ ({row['non_finite']:,} inputs)" if row["non_finite"] else f"{row['error']:.3g}"
-    return f"{error} at {np.float32(row['input'])!s}"
+    return f"{error} on rows of {row['rows']}" if row["rows"] else f"{error} at {np.float32(row['input'])!s}"
 
 
-def saved_rows(path: Path) -> dict[tuple[str, str, str], dict]:
-    return {(row["op"], row["case"], row["library"]): row for row in read_lines(path) if "op" in row}
+def saved_rows(path: Path) -> dict[tuple[str, str, str, str], dict]:
+    return {
+        (row["op"], row["case"], row["rows"], row["library"]): row for row in read_lines(path) if "op" in row
+    }
 
 
 def main() -> int:
@@ -78,7 +78,7 @@ def main() -> int:
     os.environ.update(dict.fromkeys(machine.THREAD_VARIABLES, "1"))
     jobs = [
         (op, missing)
-        for op in options.op or [*ACTIVATIONS, *SOFTMAXES]
+        for op in options.op or [*ACTIVATIONS, *ROW_OPS]
         if (missing := [library for library in libraries if (op, library) not in done])
     ]
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
@@ -86,7 +86,7 @@ def main() -> int:
         for row in chain.from_iterable(measured):
             rows.append(row)
             flag = "  OVER THE BOUND" if breaks_bound(row) else ""
-            print(f"{row['op']:17}{row['library']:7}{row['case']:9} {describe_error(row)}{flag}", flush=True)
+            print(f"{row['op']:17}{row['library']:7}{row['case']:17} {describe_error(row)}{flag}", flush=True)
             if path:
                 append_line(path, row)
     return int(any(map(breaks_bound, rows)))

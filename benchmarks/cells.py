@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 DTYPES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 PEER_NAMES = {"numpy", "torch", "torch.compile", "jax", "onnxruntime", "cupy", "cupy.fuse"}
+LESS_WORK = {("identity", "backward"): "the peer only copies dy, where gpuact also reads x to pass NaN on"}
+"""Where the peers skip work that gpuact does, by op and direction."""
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
 import numpy as np
 import torch
 
-from benchmarks.cells import DTYPES, Cell
-from benchmarks.ops import OPS, Array, Shape
+from benchmarks.cells import Cell
+from benchmarks.ops import OPS
+from benchmarks.vocabulary import Array, Shape, Uniform
 
 # Each range is a function of N(0, 1) noise.
 RANGES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -22,10 +23,15 @@ RANGES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 # Each layout is a view of an array of another shape.
-LAYOUTS: dict[str, tuple[Callable[[int, int], Shape], Callable[[Array], Array]]] = {
+LAYOUTS: dict[str, tuple[Callable[..., Shape], Callable[[Array], Array]]] = {
     "halves": (lambda rows, columns: (rows, 2 * columns), lambda a: a[:, : a.shape[1] // 2]),
     "stepped": (lambda rows, columns: (rows, 2 * columns), lambda a: a[:, ::2]),
     "transposed": (lambda rows, columns: (columns, rows), lambda a: a.T),
+    "offset": (
+        lambda rows, columns: (rows + 1, columns),
+        lambda a: a.reshape(-1)[1 : 1 - a.shape[1]].reshape(-1, a.shape[1]),
+    ),
+    "channels-last": (lambda n, c, h, w: (n, h, w, c), lambda a: a.swapaxes(1, 3).swapaxes(2, 3)),
 }
 
 
@@ -44,12 +50,12 @@ def as_tensor(array: Array) -> torch.Tensor:
 
 def as_array(tensor: torch.Tensor) -> Array:
     dtype = str(tensor.dtype).removeprefix("torch.")
-    bits = tensor.view(getattr(torch, f"int{8 * DTYPES[dtype]}"))
+    bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.itemsize}"))
     return array_module(tensor.device.type).from_dlpack(bits).view(np.dtype(dtype))
 
 
 @cache
-def _noise(library: str, shape: Shape, dtype: str, device: str, seed: int, spread: str) -> Array:
+def _noise(library: str, shape: Shape | Uniform, dtype: str, device: str, seed: int, spread: str) -> Array:
     if library == "torch":
         return as_tensor(_noise("array", shape, dtype, device, seed, spread)).clone()
     if library == "jax":
@@ -57,6 +63,10 @@ def _noise(library: str, shape: Shape, dtype: str, device: str, seed: int, sprea
 
         return jnp.array(_noise("array", shape, dtype, device, seed, spread))
     generator = torch.Generator(device).manual_seed(seed)
+    if isinstance(shape, Uniform):
+        noise = torch.rand(shape.shape, generator=generator, device=device, dtype=torch.float64)
+        noise = shape.low + (shape.high - shape.low) * noise
+        return as_array(noise.to(getattr(torch, shape.dtype or dtype))).copy()
     noise = torch.randn(shape, generator=generator, device=device).to(getattr(torch, dtype))
     return as_array(RANGES[spread](noise) if spread in RANGES else noise).copy()
 
@@ -64,8 +74,8 @@ def _noise(library: str, shape: Shape, dtype: str, device: str, seed: int, sprea
 def operands(cell: Cell, library: str = "array") -> list[Array]:
     """The cell's inputs, then dy, as "array" (NumPy or CuPy), "torch" or "jax" arrays."""
 
-    def operand(seed: int, shape: Shape) -> Array:
-        if cell.variant not in LAYOUTS or len(shape) == 1:
+    def operand(seed: int, shape: Shape | Uniform) -> Array:
+        if cell.variant not in LAYOUTS or shape != cell.shape:
             return _noise(library, shape, cell.dtype, cell.device, seed, cell.variant if seed == 0 else "")
         if library == "jax":
             raise NotImplementedError("no strided arrays")

@@ -1,25 +1,30 @@
 """The ways to call gpuact, and the floors that they are held against."""
 
-import random
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import permutations
 from pathlib import Path
+from types import ModuleType
+from unittest import mock
 
 import numpy as np
 
 import gpuact as ga
 from benchmarks.cells import Cell, Contender, Entrant
 from benchmarks.data import array_module, operands
-from benchmarks.ops import Array, gpuact_op
+from benchmarks.ops import gpuact_op
 from benchmarks.peers import train
+from benchmarks.vocabulary import Array
 
 
-def plain(cell: Cell, library: str = "array") -> Contender:
-    op, (*inputs, dy) = gpuact_op(cell.op), operands(cell, library)
+def plain(cell: Cell, library: str = "array", package: ModuleType = ga) -> Contender:
+    op, (*inputs, dy) = gpuact_op(cell.op, package), operands(cell, library)
     match cell.direction:
         case "forward":
             return Contender(partial(op, *inputs))
@@ -57,6 +62,17 @@ def through_vjp(cell: Cell) -> Contender:
     )
 
 
+def value_and_grad(cell: Cell) -> Contender:
+    return Contender(partial(gpuact_op(cell.op).value_and_grad, *operands(cell)[:-1]))
+
+
+def value_and_grad_in_place(cell: Cell) -> Contender:
+    original, labels, _ = operands(cell)
+    logits = original.copy()
+    restore = partial(array_module(cell.device).copyto, logits, original)
+    return Contender(partial(gpuact_op(cell.op).value_and_grad, logits, labels, out=logits), restore=restore)
+
+
 def on_range(spread: str) -> Entrant:
     return lambda cell: plain(replace(cell, variant=spread))
 
@@ -66,7 +82,7 @@ def copy(cell: Cell) -> Contender:
 
 
 def copy_with_out(cell: Cell) -> Contender:
-    x = operands(cell)[0]
+    x = operands(replace(cell, variant=""))[0]
     return Contender(partial(array_module(cell.device).copyto, x.copy(), x))
 
 
@@ -110,19 +126,25 @@ def with_launch_shape(threads: int, vectors: int) -> Entrant:
     return lambda cell: plain(cell)._replace(setting=setting)
 
 
+@contextmanager
+def _empty_cache() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, GPUACT_CACHE_DIR=folder):
+        yield
+
+
 def newly_defined(cell: Cell) -> Contender:
-    x = operands(cell)[0]
+    """Each call has a formula that nothing has seen. A new constant would not do: it needs no new kernel."""
+    (*inputs, dy), functions = operands(cell), permutations([np.tanh, np.exp, np.sin, np.cos, np.expm1], 2)
 
     def define_and_run() -> Array:
-        scale = 1 + random.random()  # a constant that no cache has seen
+        f, g = next(functions)
+        if len(inputs) == 1:
+            op = ga.activation(lambda x: x * f(g(x)))
+        else:
+            op = ga.activation(lambda x, alpha, gamma, beta: gamma * f(g(alpha * x)) + beta)
+        return op(*inputs), op.backward(*inputs, dy)
 
-        @ga.activation
-        def telu(x: Array) -> Array:
-            return x * np.tanh(np.exp(scale * x))
-
-        return telu(x)
-
-    return Contender(define_and_run)
+    return Contender(define_and_run, setting=_empty_cache)
 
 
 def _new_process(*arguments: str) -> Callable[[], object]:

@@ -16,6 +16,20 @@ from typing import Any
 # The last two are XLA's.
 THREAD_VARIABLES = ("GPUACT_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NPROC", "PJRT_NPROC")
 PACKAGES = re.compile(r"numpy|scipy|numba(.cuda)?|torch|jax|onnxruntime|cupy.*|triton")
+# PyTorch's own choice is the temporary folder, which a restart empties.
+COMPILER_CACHES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuact-benchmarks")
+# ONNX Runtime has no such setting.
+AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "TORCHINDUCTOR_CPP_MARCH": "haswell",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
 
 
 def _usable_cpus() -> list[int]:
@@ -26,9 +40,14 @@ def cpu_count() -> int:
     return len(_usable_cpus())
 
 
-def level_the_field(threads: int) -> None:
+def set_up_libraries(threads: int, avx2: bool) -> None:
     """Give every library the same cores. They read these settings on import, so this comes first."""
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))
+    os.environ.update(AVX2 if avx2 else {})
+    caches = COMPILER_CACHES / ("avx2" if avx2 else "native")
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(caches / "torch"))
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(caches / "jax"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     # NumPy asks for huge pages by default. Without them, PyTorch's large results would time page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if hasattr(os, "sched_setaffinity"):
@@ -79,8 +98,12 @@ def describe(device: str, module: str) -> dict[str, Any]:
     versions = {
         package.name: package.version for package in distributions() if PACKAGES.fullmatch(package.name)
     }
-    # Where the results went is no part of how they were made.
-    arguments = [word for last, word in pairwise(sys.argv) if last != "--save" or word.startswith("--")]
+    # Where the results went, and what else was timed, are no part of how they were made.
+    arguments = [
+        word
+        for last, word in pairwise(sys.argv)
+        if "--baseline" not in (last, word) and (last != "--save" or word.startswith("--"))
+    ]
     return {
         "device": device,
         "hardware": _hardware(device),

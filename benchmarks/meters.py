@@ -39,6 +39,10 @@ def host_time(contender: Contender) -> list[float]:
     return [_time_calls(contender, batch) for _ in range(max(2, int(TURN / (batch * estimate))))]
 
 
+def one_call(contender: Contender) -> list[float]:
+    return [_time_calls(contender, 1)]
+
+
 def launch_time(contender: Contender) -> list[float]:
     """The host's share of a GPU call."""
     import cupy

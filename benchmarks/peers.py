@@ -2,16 +2,26 @@
 
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
+from benchmarks.activations import Activation
 from benchmarks.cells import DTYPES, Cell, Contender, Entrant
 from benchmarks.data import operands
-from benchmarks.ops import OPS, Activation, Array, Kernel, Kernels, Math, vocabulary
+from benchmarks.ops import OPS
+from benchmarks.vocabulary import Array, Kernel, Kernels, Math, vocabulary
 
-TORCH = vocabulary(torch, relu=torch.relu, sigmoid=torch.sigmoid, copy=torch.clone)
+TORCH = vocabulary(
+    torch,
+    relu=torch.relu,
+    sigmoid=torch.sigmoid,
+    copy=torch.clone,
+    cast=torch.Tensor.to,
+    arange=lambda length, like: torch.arange(length, device=like.device),
+)
 
 
 @cache
@@ -23,7 +33,16 @@ def jax_math() -> Math:
     # Every call is waited for, so handing it to another thread would only add latency.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     nn = jax.nn
-    return vocabulary(jax.numpy, relu=nn.relu, sigmoid=nn.sigmoid, nn=nn, vjp=jax.vjp, jit=jax.jit)
+    return vocabulary(
+        jax.numpy,
+        relu=nn.relu,
+        sigmoid=nn.sigmoid,
+        ndtr=lambda x: 0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5),
+        fuses=True,
+        nn=nn,
+        vjp=jax.vjp,
+        jit=jax.jit,
+    )
 
 
 def _cupy_math() -> Math:
@@ -42,6 +61,12 @@ def train(vjp: Kernel, *arrays: Array) -> tuple[Array, Any]:
     return y, pullback(arrays[-1])
 
 
+def _train_in_steps(kernels: Kernels, *arrays: Array) -> tuple[Array, Any]:
+    *inputs, dy = arrays
+    y, *saved = kernels.saving(*inputs)
+    return y, kernels.from_saved(*inputs, y, *saved, dy)
+
+
 def _select(kernels: Kernels, direction: str, arrays: list[Array]) -> partial:
     """The kernel for a direction, with its arguments."""
     *inputs, dy = arrays
@@ -56,12 +81,14 @@ def _select(kernels: Kernels, direction: str, arrays: list[Array]) -> partial:
             return partial(kernels.backward, *arrays)
         case "training" if kernels.vjp:
             return partial(train, kernels.vjp, *arrays)
+        case "training" if kernels.saving:
+            return partial(_train_in_steps, kernels, *arrays)
     # Two kernels, as in a real model: other layers run between them.
     return partial(lambda: (kernels.forward(*inputs), kernels.backward(*arrays)))
 
 
 def _compiled(kernels: Kernels, compiler: Callable[[Kernel], Kernel]) -> Kernels:
-    return Kernels(*(kernel and compiler(kernel) for kernel in kernels[:3]))
+    return Kernels(*(kernel and compiler(kernel) for kernel in kernels[:-1]))
 
 
 def _cast(result: Any, dtype: np.dtype) -> Any:
@@ -72,7 +99,7 @@ def numpy_formula(cell: Cell) -> Contender:
     from scipy.special import ndtr
 
     kernels, arrays = OPS[cell.op].kernels(vocabulary(np, ndtr=ndtr)), operands(cell)
-    if DTYPES[cell.dtype] > 2:
+    if DTYPES[cell.dtype] > 2 or kernels.saving:  # which converts for itself
         return Contender(_select(kernels, cell.direction, arrays))
 
     # NumPy's 16-bit arithmetic converts at every step, so converting once is faster.
@@ -88,22 +115,27 @@ def torch_eager(cell: Cell) -> Contender:
     return Contender(_select(OPS[cell.op].kernels(TORCH), cell.direction, operands(cell, "torch")))
 
 
+def compile_in_torch(function: Kernel, dynamic: bool = False) -> Kernel:
+    def call(*xs: Array) -> Any:
+        return function(*xs)
+
+    # Dynamo keeps its work with the code object, and gives up on one that it has compiled eight times.
+    own_code = FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
+    # Without dynamic threads, the first size seen would decide whether every size runs in parallel.
+    options = {"cpp.dynamic_threads": True} if dynamic else None
+    return torch.compile(own_code, fullgraph=True, dynamic=dynamic, options=options)
+
+
 @lru_cache(maxsize=1)
 def _torch_compiled(op: str, dtype: str, static: tuple | None) -> Kernels:
-    # Kernels share code objects, and Dynamo gives up on one that it has compiled eight times.
-    torch.compiler.reset()
-    # Without dynamic threads, the first size seen would decide whether every size runs in parallel.
-    options = None if static else {"cpp.dynamic_threads": True}
-
-    def compiler(kernel: Kernel) -> Kernel:
-        return torch.compile(lambda *xs: kernel(*xs), fullgraph=True, dynamic=not static, options=options)
-
-    return _compiled(OPS[op].kernels(TORCH), compiler)
+    kernels = OPS[op].kernels(Math(**vars(TORCH) | {"fuses": True}))
+    return _compiled(kernels, partial(compile_in_torch, dynamic=not static))
 
 
 def torch_compile(cell: Cell) -> Contender:
     # A flat CPU loop gains nothing from knowing its length, so one compilation serves every size.
     flat = cell.device == "cpu" and isinstance(OPS[cell.op], Activation) and not cell.variant
+    flat = flat and cell.suite != "rows"  # a reduction does gain
     kernels = _torch_compiled(cell.op, cell.dtype, None if flat else (cell.shape, cell.variant))
     return Contender(_select(kernels, cell.direction, operands(cell, "torch")))
 

@@ -14,6 +14,8 @@ from benchmarks.results import Record
 GROSS_ERROR = {2: 0.05, 4: 1e-3, 8: 1e-6}  # by item size, relative in the 1-norm
 # A peer this far behind the best one, with calls too long for it to be noise, gets no more turns.
 HOPELESS_RATIO = 3
+# Nor does one that was this far behind in both of its first two turns.
+BEATEN_RATIO = 2
 
 
 def _samples(result: Any) -> list[np.ndarray]:
@@ -27,11 +29,10 @@ def _samples(result: Any) -> list[np.ndarray]:
     return [(bits.get() if on_device else bits).view(flat.dtype)]
 
 
-def _check(result: list[np.ndarray], expected: list[np.ndarray]) -> None:
+def _check(result: list[np.ndarray], expected: list[np.ndarray], tolerance: float) -> None:
     for got, want in zip(result, expected, strict=True):
         if got.dtype != want.dtype:
             raise TypeError(f"returns {got.dtype}")
-        tolerance = GROSS_ERROR[DTYPES[want.dtype.name]]
         got, want = got.astype(float), want.astype(float)
         if not np.abs(got - want).sum() <= tolerance * np.abs(want).sum():
             raise ValueError("wrong result")
@@ -48,7 +49,7 @@ def _qualify(cell: Cell, entrants: dict[str, Entrant]) -> tuple[dict[str, Conten
             if name == "gpuact" and compare:
                 expected = _samples(result)
             elif name in PEER_NAMES and expected:
-                _check(_samples(result), expected)
+                _check(_samples(result), expected, GROSS_ERROR[DTYPES[cell.dtype]])
             contenders[name] = contender
         except Exception as error:  # each library has its own errors for what it lacks
             left_out[name] = (str(error).strip() or type(error).__name__).splitlines()[0][:100]
@@ -63,7 +64,7 @@ def race(cell: Cell, entrants: dict[str, Entrant], meter: Meter, rounds: int) ->
     contenders, left_out = _qualify(cell, entrants)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     running, crowded = list(contenders), []
-    for _ in range(rounds):
+    for round_ in range(rounds):
         for name in running:
             machine.settle()
             crowded.append(meter is host_time and machine.is_crowded())
@@ -72,7 +73,8 @@ def race(cell: Cell, entrants: dict[str, Entrant], meter: Meter, rounds: int) ->
             # A turn is spoiled by a busy neighbour, or by a pool's thread landing on the caller's core.
             samples[name] = min(turn, samples[name] or turn, key=np.median)
         best = {name: min(samples[name]) for name in running if name in PEER_NAMES}
-        cutoff = max(HOPELESS_RATIO * min(best.values(), default=0), LONG_CALL)
+        fastest = min((np.median(samples[name]) for name in best), default=0)
+        cutoff = BEATEN_RATIO * fastest if round_ else max(HOPELESS_RATIO * fastest, LONG_CALL)
         running = [name for name in reversed(running) if best.get(name, 0) <= cutoff]
     quartiles = {name: _quartiles(values) for name, values in samples.items()}
     return Record(cell, quartiles, left_out, crowded=3 * sum(crowded) > len(crowded))

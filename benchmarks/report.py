@@ -2,155 +2,188 @@
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks import chart
 from benchmarks.accuracy import BOUNDS, LIBRARIES, describe_error, saved_rows
-from benchmarks.cells import DTYPES
+from benchmarks.activations import ACTIVATIONS
 from benchmarks.markdown import fill, provenance, table
-from benchmarks.ops import ACTIVATIONS, OPS, SOFTMAXES
 from benchmarks.results import FOLDER, Record, Run, saved_setup
-from benchmarks.summary import CONTESTS, absences, caveats, failures, quantity
-from benchmarks.targets import FROM_1E3, speedup, verdicts
+from benchmarks.row_errors import ROW_OPS
+from benchmarks.suites import SHAPES
+from benchmarks.summary import CONTESTS, PUBLISHED, caveats, failures, quantity
+from benchmarks.targets import FROM_1E3, speedup, speedup_within_avx2
 
-LOSSES_SHOWN = 20
-SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
+LOSSES_SHOWN = 15
+TENSOR_SUITES = {"autograd": ", autograd", "inplace": ", in place", "compiled": ", compiled"}
+METHOD = """\
+- A cell is one op, direction, dtype and shape. Its peer is whichever is fastest there of NumPy with
+  SciPy, PyTorch, `torch.compile`, `jax.jit` and ONNX Runtime; on a GPU, of CuPy, `cupy.fuse`, PyTorch and
+  `torch.compile`. Tensors are compared with PyTorch alone. "In training" is forward plus backward.
+- The libraries take turns on the same values and cores, each with arrays of its own type, and each
+  allocates its result. A figure is the median of a library's best turn. A peer's result is checked first.
+- Each peer has its fastest form: native kernels, hand-written gradients, and no autograd unless the row
+  says so. A backward cell starts from x and dy, so a peer whose kernel needs y computes it first. In
+  training, a peer keeps what saves it work. NumPy computes 16-bit types in float32, and PyTorch gets huge
+  pages, as NumPy does by default."""
 PEER_NOTES = (
     "∞ is a NaN or an infinity where the result is finite. † marks the textbook formula, where a library"
     " has no function of its own. The other libraries' gradients are not judged at kinks, where"
     " conventions differ."
 )
-METHOD = (
-    "A figure is the median of a library's best turn. The libraries take turns on the same values and"
-    " cores, each with arrays of its own type, and each allocates its result. No autograd is timed. A"
-    " backward cell starts from x and dy, so a peer whose kernel needs y computes it first; the"
-    " `from_output` cells give y to all. NumPy computes 16-bit types in float32, and PyTorch is given huge"
-    " pages, as NumPy has by default."
+ROW_NOTES = (
+    "The worst error of any element, over about four million seeded float32 elements for each kind of row."
+    " Values and the loss's gradient are in ULPs. A softmax's gradient is in ULPs or, where that is more, the"
+    " effect of rounding dy, and is the worst for dy of noise, of ones, and of a single one at the peak."
 )
-# The suites that are shown cell by cell.
-LISTED = {
-    "huge": "10⁸ elements",
-    "fused": "Fused ops, forward plus backward",
-    "dense": "Dense layers, forward plus backward",
-    "shapes": "Other layouts, axes and inputs",
-    "methods": "Other ways to call (in a backward row, `vjp` is the pullback)",
-    "scaling": "Out of cache",
-    "overhead": "Small calls",
-    "alternating": "A matmul, then GELU",
-    "startup": "Import and first call",
-    "fused-memory": "Peak memory of a forward and backward pass",
-    "launch": "Threads per block × vectors per thread",
-}
 
 
-def _spread(records: list[Record]) -> str:
-    speedups = list(map(speedup, records))
-    return f"{geometric_mean(speedups):.2f} ({min(speedups):.2f})" if speedups else ""
+def _published(run: Run, *suites: str) -> list[Record]:
+    return run.contested(*suites, decade=FROM_1E3)
 
 
-def _grid(run: Run) -> Iterator[str]:
-    def spread(**fields: object) -> str:
-        return _spread(run.contested("grid", "huge", **{"decade": FROM_1E3} | fields))
+def _summary(runs: list[Run]) -> str:
+    def row(title: str, speedups: list[float]) -> list[str]:
+        extremes = f"{min(speedups):.2f}×", f"{max(speedups):.1f}×"
+        return [title, f"**{geometric_mean(speedups):.2f}×**", *extremes, f"{len(speedups):,}"]
 
-    if not (records := run.contested("grid", "huge")):
-        return
-    dtypes = [dtype for dtype in DTYPES if run.contested("grid", dtype=dtype)]
-    decades = sorted({record.cell.decade for record in records})
-    yield "### Speed-up on the fastest peer"
-    yield "Each entry is a geometric mean, with the worst cell in brackets."
-    columns = {dtype: {"dtype": dtype} for dtype in dtypes} | ({"all": {}} if len(dtypes) > 1 else {})
-    sizes = {f"10{str(decade).translate(SUPERSCRIPTS)}": decade for decade in decades} | {
-        "10³ and up": FROM_1E3
-    }
-    rows = [[size, *(spread(decade=d, **fields) for fields in columns.values())] for size, d in sizes.items()]
-    yield table(["elements", *columns], rows)
-    columns = {direction: {"direction": direction} for direction in ("forward", "backward")} | columns
-    ops = dict.fromkeys(record.cell.op for record in records)
-    rows = [[op, *(spread(op=op, **fields) for fields in columns.values())] for op in ops]
-    yield table(["from 10³ elements", *columns], rows)
+    def rows(run: Run) -> Iterator[list[str]]:
+        suffix = "" if run is runs[0] else f" ({run.title})"
+        if run.is_avx2:
+            single = run.contested("grid", dtype="float32", decade=FROM_1E3)
+            yield row(f"Every activation in float32{suffix}", list(map(speedup, single)))
+            yield row(
+                "– without ONNX Runtime, which keeps its AVX-512", list(map(speedup_within_avx2, single))
+            )
+            return
+        for title, suites in CONTESTS.items():
+            if records := _published(run, *suites):
+                yield row(title + suffix, list(map(speedup, records)))
+            if "grid" in suites and run is runs[0]:
+                for field, value in (
+                    ("op", "relu"),
+                    ("op", "gelu"),
+                    ("op", "silu"),
+                    ("dtype", "float32"),
+                    ("dtype", "bfloat16"),
+                ):
+                    if part := [record for record in records if getattr(record.cell, field) == value]:
+                        yield row(f"– {value}", list(map(speedup, part)))
+
+    header = [f"speed-up on the fastest peer ({runs[0].title})", "geometric mean", "worst", "best", "cells"]
+    return table(header, (line for run in runs for line in rows(run)))
 
 
-def _losses(run: Run) -> Iterator[str]:
-    contests = run.contested(*CONTESTS)
-    if losses := sorted((record for record in contests if record.speedup < 1), key=speedup):
-        yield "### Losses"
-        yield f"A peer is faster in {len(losses)} of {len(contests)} cells. The largest gaps:"
-        rows = [
-            [
-                str(r.cell),
-                quantity(r, "gpuact"),
-                r.fastest_peer,
-                quantity(r, r.fastest_peer),
-                f"{r.speedup:.2f}",
-            ]
-            for r in losses[:LOSSES_SHOWN]
+def _label(record: Record) -> str:
+    return f"{record.cell}{TENSOR_SUITES.get(record.cell.suite, '')}{' †' * bool(record.less_work)}"
+
+
+def _losses(runs: list[Run]) -> Iterator[str]:
+    """Each op's worst cell in each direction, so that no one op fills the table."""
+    counts, losses = [], []
+    for run in runs:
+        contests = _published(run, *PUBLISHED)
+        lost = [record for record in contests if record.speedup < 1]
+        counts.append(f"{len(lost)} of {len(contests):,} cells ({run.title})")
+        losses += [(record, "" if run is runs[0] else f" ({run.title})") for record in lost]
+    yield "## Losses"
+    yield f"A peer is faster in {' and '.join(counts)}. The largest gaps, one for each op and direction:"
+    worst: dict[tuple[str, str, str], Record] = {}
+    for record, where in sorted(losses, key=lambda loss: loss[0].speedup):
+        worst.setdefault((record.cell.op, record.cell.direction, where), record)
+    shown = list(worst.items())[:LOSSES_SHOWN]
+    rows = [
+        [
+            _label(r) + where,
+            quantity(r, "gpuact"),
+            f"{r.fastest_peer}, {quantity(r, r.fastest_peer)}",
+            f"{r.speedup:.2f}×",
         ]
-        yield table(["cell", "gpuact", "fastest peer", "its time", "speed-up"], rows)
+        for (*_, where), r in shown
+    ]
+    yield table(["cell", "gpuact", "fastest peer", "speed-up"], rows)
+    for reason in dict.fromkeys(record.less_work for _, record in shown if record.less_work):
+        yield f"† Less work: {reason}."
 
 
-def _listings(run: Run) -> Iterator[str]:
-    for suite, title in LISTED.items():
-        if records := run.select(suite):
-            entrants = list(dict.fromkeys(entrant for record in records for entrant in record.quartiles))
-            rows = [
-                [str(r.cell), *(quantity(r, e) if e in r.quartiles else "" for e in entrants)]
-                for r in records
-            ]
-            yield f"### {title}"
-            yield table(["cell", *entrants], rows)
+def _slow_pages(run: Run) -> Iterator[str]:
+    """Says how much of the mean comes from cells in which PyTorch's time per element jumped."""
+
+    def jumped(record: Record) -> bool:
+        cell = record.cell
+        smaller = run.records.get(replace(cell, suite="grid", shape=SHAPES[cell.decade - 1]))
+        if not smaller or "torch" not in record.quartiles.keys() & smaller.quartiles:
+            return False
+        return record["torch"] > (100 if cell.decade == 7 else 30) * smaller["torch"]
+
+    records = _published(run, "grid", "huge") if run.setup["device"] == "cpu" else []
+    if count := sum(map(jumped, records)):
+        mean = geometric_mean(min(r.speedup, 1) if jumped(r) else r.speedup for r in records)
+        yield (
+            "- From 10⁷ elements a peer's fresh pages can be very slow, while gpuact"
+            f" [reuses its own](arrays.md#memory).\n  In {count} cells PyTorch's time jumped 30-fold from"
+            f" the size below (100-fold at 10⁷).\n  With those as ties, the first row is {mean:.2f}×."
+        )
 
 
-def _speed(run: Run) -> Iterator[str]:
-    yield f"## {run.title}"
-    yield provenance(run.setup)
-    yield from caveats(run)
-    yield "### Targets"
-    yield table(
-        ["target", "bound", "measured", "", "worst cell, or cells averaged"],
-        (
-            [v.target, v.bound, f"{v.figure:.3g}", "met" if v.met else "**missed**", v.where]
-            for v in verdicts(run)
-        ),
-    )
-    yield from _grid(run)
-    yield from _losses(run)
-    yield from _listings(run)
-    absent = [f"- {peer}, in {count} cells: {reason}" for (peer, reason), count in absences(run).items()]
-    if absent := absent + [f"- {failure}" for failure in failures(run)]:
-        yield "### Left out"
-        yield "\n".join(absent)
+def _speed(runs: list[Run]) -> Iterator[str]:
+    yield "![The speed-up on the fastest peer in every cell](speed.png)"
+    yield _summary(runs)
+    yield from _losses(runs)
+    yield "## Method"
+    yield "\n".join([METHOD, *_slow_pages(runs[0])])
+    for device in dict.fromkeys(run.setup["device"] for run in runs):
+        setups = [run.setup for run in runs if run.setup["device"] == device]
+        yield provenance(setups[0] | {"commands": [line for setup in setups for line in setup["commands"]]})
+    for run in runs:
+        yield from caveats(run)
+        if failed := failures(run):
+            yield f"gpuact failed {len(failed)} times ({run.title}), first in {failed[0]}"
 
 
 def _accuracy(path: Path) -> Iterator[str]:
     setup, rows = saved_setup(path), saved_rows(path)
-    libraries = [library for library in LIBRARIES if any(key[2] == library for key in rows)]
+
+    def libraries(op: str, case: str, kind: str = "") -> list[str]:
+        return [library for library in LIBRARIES if (op, case, kind, library) in rows]
 
     def error(op: str, case: str, library: str) -> str:
-        if (op, case, library) not in rows:
+        if not (row := rows.get((op, case, "", library))):
             return ""
-        native = library == "gpuact" or getattr(OPS[op], library)
-        return describe_error(rows[op, case, library]) + ("" if native else " †")
+        return describe_error(row) + (
+            "" if library == "gpuact" or getattr(ACTIVATIONS[op], library) else " †"
+        )
 
-    def errors(op: str, case: str) -> list[str]:
-        return [error(op, case, library) for library in libraries]
-
-    stride = max((row["stride"] for row in rows.values() if row["op"] in ACTIVATIONS), default=1)
-    inputs = "every finite float32" if stride == 1 else f"one finite float32 in {stride:,}"
     yield f"## Measured on the {'GPU' if setup['device'] == 'cuda' else 'CPU'}"
     yield provenance(setup)
-    if len(libraries) > 1:
+    if any(library != "gpuact" for *_, library in rows):
         yield PEER_NOTES
     for case, bound in BOUNDS.items():
-        yield f"### {case.capitalize()}"
-        yield f"The worst error in units over {inputs}, and an input that has it. gpuact's bound is {bound}."
-        yield table(
-            ["op", *libraries], ([op, *errors(op, case)] for op in ACTIVATIONS if any(errors(op, case)))
-        )
-    if cases := dict.fromkeys((op, case) for op, case, _ in rows if op in SOFTMAXES):
-        yield "### Softmax"
-        yield "The worst error of any element in float32 ULPs, over about four million seeded elements."
-        yield table(["op", "rows", *libraries], ([op, case, *errors(op, case)] for op, case in cases))
+        if ops := [op for op in ACTIVATIONS if libraries(op, case)]:
+            columns = max((libraries(op, case) for op in ops), key=len)
+            stride = max(
+                rows[op, case, "", library]["stride"] for op in ops for library in libraries(op, case)
+            )
+            inputs = "every finite float32" if stride == 1 else f"one finite float32 in {stride:,}"
+            yield f"### {case.capitalize()}"
+            yield f"The worst error in units over {inputs}, and an input that has it. The bound is {bound}."
+            yield table(["op", *columns], ([op, *(error(op, case, name) for name in columns)] for op in ops))
+    if kinds := list(dict.fromkeys(kind for _, _, kind, _ in rows if kind)):
+        yield "### Softmax and the loss"
+        yield ROW_NOTES
+    for op in ROW_OPS if kinds else ():
+        if columns := [
+            (case, name) for case in ("forward", "backward") for name in libraries(op, case, kinds[0])
+        ]:
+            yield table(
+                [f"{op} on rows of", *(f"{case}, {name}" for case, name in columns)],
+                (
+                    [kind, *(f"{rows[op, case, kind, name]['error']:.3g}" for case, name in columns)]
+                    for kind in kinds
+                ),
+            )
 
 
 def main() -> None:
@@ -159,11 +192,10 @@ def main() -> None:
     parser.add_argument("--docs", type=Path, default=FOLDER.parents[1] / "docs")
     options = parser.parse_args()
     runs = [Run.load(path) for path in options.results.glob("speed-*.jsonl")]
-    runs.sort(key=lambda run: (run.setup["device"], -run.setup["threads"]))
+    runs.sort(key=lambda run: (run.setup["device"], run.is_avx2, -run.setup["threads"]))
     if runs:
         chart.draw(runs[0], options.docs / "speed.png")
-        picture = "![The speed-up on the fastest peer in every cell](speed.png)"
-        fill(options.docs / "speed.md", [picture, METHOD, *(block for run in runs for block in _speed(run))])
+        fill(options.docs / "speed.md", _speed(runs))
     if sweeps := sorted(options.results.glob("accuracy-*.jsonl")):
         fill(options.docs / "accuracy.md", (block for path in sweeps for block in _accuracy(path)))
 

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cells import PEER_NAMES, Cell
+from benchmarks.cells import LESS_WORK, PEER_NAMES, Cell
 
 FOLDER = Path(__file__).with_name("results")
 
@@ -47,6 +47,11 @@ class Record:
     def speedup(self) -> float:
         return self[self.fastest_peer] / self["gpuact"]
 
+    @property
+    def less_work(self) -> str:
+        """What the peers skip here, if anything."""
+        return LESS_WORK.get((self.cell.op, self.cell.direction), "")
+
     def as_line(self) -> dict[str, Any]:
         return vars(self) | {"cell": astuple(self.cell)}
 
@@ -70,7 +75,12 @@ class Run:
     @property
     def title(self) -> str:
         threads = self.setup["threads"]
-        return "GPU" if self.setup["device"] == "cuda" else f"CPU, {threads} thread{'s' * (threads > 1)}"
+        cpu = f"CPU, {threads} thread{'s' * (threads > 1)}{', AVX2' * self.is_avx2}"
+        return "GPU" if self.setup["device"] == "cuda" else cpu
+
+    @property
+    def is_avx2(self) -> bool:
+        return self.setup.get("avx2", False)
 
     def select(self, *suites: str, **fields: Any) -> list[Record]:
         """The records that gpuact ran in. Each field is a value, or a collection of allowed values."""

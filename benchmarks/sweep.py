@@ -10,19 +10,22 @@ from types import ModuleType
 
 import numpy as np
 
+import gpuact as ga
+from benchmarks.activations import ACTIVATIONS
 from benchmarks.data import array_module, as_array, as_tensor
-from benchmarks.ops import ACTIVATIONS, OPS, Array, Kernel, gpuact_op
+from benchmarks.ops import OPS, gpuact_op
 from benchmarks.peers import TORCH, jax_math
 from benchmarks.units import BLOCK, SMALLEST_NORMAL, Worst, worst_error
+from benchmarks.vocabulary import Array, Kernel
 
 FIRST_NON_FINITE = 0x7F800000
 # Relative, and far below the spacing of float32, so a difference crosses a kink only if it starts on one.
 STEP = 2.0**-30
 
-Errors = dict[tuple[str, str], Worst]  # by library and case
+Errors = dict[tuple[str, str, str], Worst]  # by library, case and kind of row
 
 
-def _kernels(name: str, library: str) -> tuple[Kernel, Kernel]:
+def array_kernels(name: str, library: str) -> tuple[Kernel, Kernel]:
     """Forward and backward, from NumPy or CuPy arrays to the same."""
     if library == "gpuact":
         op = gpuact_op(name)
@@ -46,7 +49,7 @@ def _finite_floats(xp: ModuleType, block: int, stride: int) -> Iterator[Array]:
         yield (steps * np.uint32(stride) + np.uint32(sign + start)).view(np.float32)
 
 
-def _widened(x: Array) -> Array:
+def widened(x: Array) -> Array:
     # CuPy's own conversion flushes subnormals to zero.
     return x.astype(np.float64) if isinstance(x, np.ndarray) else as_array(as_tensor(x).double())
 
@@ -60,43 +63,37 @@ def _at_kinks(x: Array, kinks: tuple[float, ...]) -> Array | None:
     return sum(abs(x - kink) < SMALLEST_NORMAL for kink in near) > 0 if near else None
 
 
+def _sensitivity(backward: Kernel, x: Array, ones: Array, value: Array, kinks: Array | None) -> Array:
+    """x·g′(x), where g is what `backward` gives and `value` is g(x)."""
+    difference = backward(x * (1 - STEP), ones)
+    difference -= value
+    difference *= 1 / STEP
+    if kinks is not None:
+        difference[kinks] = 0
+    return difference
+
+
 def sweep_activation(name: str, libraries: list[str], device: str, stride: int) -> Errors:
     xp, block = array_module(device), BLOCK if device == "cpu" else 2**26
     op = gpuact_op(name)
     reference = op.bind(**{k: float(np.float32(v)) for k, v in op.params.items() if isinstance(v, float)})
-    kernels = {library: _kernels(name, library) for library in libraries}
+    second, exact_second = ga.grad(op).backward, ga.grad(reference).backward
+    kernels = {library: array_kernels(name, library) for library in libraries}
     ones, wide_ones = xp.ones(block, np.float32), xp.ones(block)
     errors: Errors = defaultdict(Worst)
     for x in _finite_floats(xp, block, stride):
-        wide, wide_dy = _widened(x), wide_ones[: x.size]
+        wide, wide_dy = widened(x), wide_ones[: x.size]
         value, slope = reference(wide), reference.backward(wide, wide_dy)
-        # x·f′(x) and x·f″(x)
-        value_sensitivity = wide * slope
-        slope_sensitivity = reference.backward(wide * (1 - STEP), wide_dy)
-        slope_sensitivity -= slope
-        slope_sensitivity *= 1 / STEP
-        if (kinks := _at_kinks(wide, ACTIVATIONS[name].kinks)) is not None:
-            slope_sensitivity[kinks] = 0
+        curvature, kinks = exact_second(wide, wide_dy), _at_kinks(wide, ACTIVATIONS[name].kinks)
+        value_sensitivity, slope_sensitivity = wide * slope, wide * curvature
+        if "gpuact" in libraries:
+            sensitivity = _sensitivity(exact_second, wide, wide_dy, curvature, kinks)
+            got = second(x, ones[: x.size])
+            errors["gpuact", "second derivative", ""] |= worst_error(x, got, curvature, sensitivity)
         for library, (forward, backward) in kernels.items():
             dx = backward(x, ones[: x.size])
             if library != "gpuact" and kinks is not None:
                 dx = xp.where(kinks, slope.astype(np.float32), dx)  # a convention is no error
-            errors[library, "forward"] |= worst_error(x, forward(x), value, value_sensitivity)
-            errors[library, "backward"] |= worst_error(x, dx, slope, slope_sensitivity)
-    return dict(errors)
-
-
-def sample_softmax(name: str, libraries: list[str], device: str) -> Errors:
-    """Errors in plain ULPs, on about four million elements of each kind of row."""
-    xp, random = array_module(device), np.random.default_rng(0)
-    forwards = {library: _kernels(name, library)[0] for library in libraries}
-    errors: Errors = defaultdict(Worst)
-    for length, spread in product((10, 1000, 50257, 10**6), (1, 10)):
-        x = xp.asarray(spread * random.standard_normal((2**22 // length, length), np.float32))
-        exact = gpuact_op(name)(_widened(x))
-        for library, forward in forwards.items():
-            arrays = [array.ravel() for array in (x, forward(x), exact, xp.zeros_like(exact))]
-            for start in range(0, x.size, BLOCK):
-                worst = worst_error(*(array[start : start + BLOCK] for array in arrays))
-                errors[library, f"{length:,} of N(0, {spread}²)"] |= worst
+            errors[library, "forward", ""] |= worst_error(x, forward(x), value, value_sensitivity)
+            errors[library, "backward", ""] |= worst_error(x, dx, slope, slope_sensitivity)
     return dict(errors)

@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from numba.extending import register_jitable
 
-from benchmarks.ops import Array
+from benchmarks.vocabulary import Array
 
 BLOCK = 2**16  # the most elements in one CPU pass
 INFINITE = 2.0**1000  # stands for infinity, which could not be multiplied by zero
