@@ -1,26 +1,37 @@
-"""From the shapes and strides of some arrays to the loops that cover them, on either backend."""
+"""From a recipe and the views of its operands to the loops that cover them, on either backend."""
 
 from __future__ import annotations
 
-import functools
-import math
-import operator
+import abc
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .math import forms
-from .spec import Access, Operand, Recipe, Spec, compute_type
+from .graph.graph import NOTHING
+from .graph.values import REAL, Builder, trace
+from .spec import TOTALS, Access, Dtype, Operand, Recipe, Spec, compute_type
+from .views import Shape, View, integer, memory_order, replaced
 
-Shape = tuple[int, ...]
-Layout = tuple[np.dtype, Shape, Shape]
-"""An array's dtype, shape and strides."""
+Launch = Callable[[np.ndarray, Sequence[Any]], None]
+"""Runs one loop, given the run-time numbers and the call's buffers as the backend presents them."""
 
-Launch = Callable[[np.ndarray, tuple[Any, ...]], None]
-"""Runs one loop, given the run-time parameters and the arrays."""
+Allocate = Callable[[Dtype, Shape, Sequence[int]], View]
+"""A packed scratch array of that shape, with its axes in that order from the innermost."""
 
-_LONG_RUN = 32
+COPY = Recipe(trace(lambda x: [x], [REAL]))
+
+LONG_RUN = 32
+
+
+def filling(value: float) -> Recipe:
+    return Recipe(Builder().graph(value))
+
+
+class Axis(NamedTuple):
+    length: int
+    strides: Shape
+    """By operand."""
 
 
 class Loop(NamedTuple):
@@ -28,207 +39,196 @@ class Loop(NamedTuple):
 
     spec: Spec
     shape: Shape
-    strides: tuple[Shape, ...]
-    """By operand, then axis. Along the folded axis, a total's stride leads from group to group."""
-
-    @property
-    def fold(self) -> int | None:
-        """The axis along which the totals are taken."""
-        return next((int(total.access is Access.COLUMN_TOTAL) for total in self.spec.totals.values()), None)
-
-    @property
-    def elementwise(self) -> dict[int, tuple[Operand, Shape]]:
-        """The operands that are not totals, by position, with their strides. Totals are always packed."""
-        pairs = enumerate(zip(self.spec.operands, self.strides, strict=True))
-        return {position: pair for position, pair in pairs if position not in self.spec.totals}
+    views: tuple[View, ...]
+    """By operand, with strides along those axes. Along its folded axis, a total's leads from group to group."""
 
     def along(self, axis: int, steps: int = 1, totals: int = 1) -> Shape:
         """Each operand's distance for `steps` elements or, where `axis` folds it, for `totals` groups."""
-        folded = self.spec.totals if axis == self.fold else ()
-        return tuple(s[axis] * (totals if k in folded else steps) for k, s in enumerate(self.strides))
+        pairs = zip(self.spec.operands, self.views, strict=True)
+        return tuple([v.strides[axis] * (totals if operand.fold == axis else steps) for operand, v in pairs])
 
 
-class Launcher(Protocol):
-    """What a backend decides for itself."""
+class Planner(abc.ABC):
+    """Turns work into launches. A subclass knows its backend's kernels."""
 
-    @property
-    def shortest_row(self) -> int:
-        """Below this length, a longer axis makes a better row even if it is strided."""
+    shortest_row: int
+    """Below this length, a longer axis makes a better row even if it is strided."""
 
-    def groups(self, loop: Loop) -> int:
-        """How many partial totals one pass leaves along the folded axis."""
+    def __init__(self, allocate: Allocate, launch: Callable[[Launch], None]) -> None:
+        self.allocate, self.launch = allocate, launch
 
-    def holds_row(self, loop: Loop) -> bool:
-        """Whether one kernel can take these rows through all of the recipe's stages."""
-
+    @abc.abstractmethod
     def prepare(self, loop: Loop) -> Launch: ...
 
-    def __hash__(self) -> int: ...
+    @abc.abstractmethod
+    def groups(self, loop: Loop, axis: int) -> int:
+        """How many partial totals one pass leaves along that axis. A row program's 1 means that it is held."""
 
+    @abc.abstractmethod
+    def runs_across(self, row: Axis, beside: Axis, views: Sequence[View]) -> bool:
+        """Whether a row program should take many rows side by side, with `beside` as its innermost axis."""
 
-class Plan(NamedTuple):
-    passes: list[tuple[Launch, Callable[[list[Any]], tuple[Any, ...]]]]
-    """Each with a function that picks its arrays from the inputs, the outputs and the scratch arrays."""
-    scratch: list[tuple[int, np.dtype]]
-
-
-@functools.lru_cache(maxsize=512)
-def plan(launcher: Launcher, recipe: Recipe, inputs: int, axis: int | None, *layouts: Layout) -> Plan:
-    """Plan `recipe` over the first layout's shape, with its stages along `axis`.
-
-    Where another operand has length 1, an input is broadcast and an output is reduced.
-    """
-    views = [
-        _View(slot, dtype, tuple(0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True)))
-        for slot, (dtype, shape, strides) in enumerate(layouts)
-    ]
-    planner = _Planner(launcher, len(views))
-    if axis is None:
-        planner.add_map(recipe, layouts[0][1], views[:inputs], views[inputs:])
-    else:
-        planner.add_stages(recipe, layouts[0][1], views[:inputs], views[inputs:], axis)
-    return planner.plan
-
-
-@functools.lru_cache(maxsize=512)
-def memory_order(shape: Shape, strides: Shape) -> Shape:
-    """Axes from innermost to outermost. Those that take no steps keep their place in C order."""
-    backwards = range(len(shape))[::-1]
-    stepping = [axis for axis in backwards if shape[axis] > 1 and strides[axis]]
-    ranked = iter(sorted(stepping, key=lambda axis: abs(strides[axis])))
-    return tuple(next(ranked) if axis in stepping else axis for axis in backwards)
-
-
-def dense_strides(shape: Shape, order: Sequence[int], itemsize: int) -> Shape:
-    strides = [0] * len(shape)
-    for axis in order:
-        strides[axis], itemsize = itemsize, itemsize * shape[axis]
-    return tuple(strides)
-
-
-class _View(NamedTuple):
-    slot: int
-    dtype: np.dtype
-    strides: Shape
-
-    def flat_axes(self, shape: Shape) -> list[int]:
-        return [axis for axis, n in enumerate(shape) if n > 1 and self.strides[axis] == 0]
-
-
-class _Planner:
-    def __init__(self, launcher: Launcher, arrays: int) -> None:
-        self.launcher, self.arrays, self.plan = launcher, arrays, Plan([], [])
-
-    def add_stages(
-        self, recipe: Recipe, shape: Shape, inputs: list[_View], outputs: list[_View], axis: int
+    def add(
+        self, recipe: Recipe, shape: Shape, inputs: Sequence[View], outputs: Sequence[View], axis: int | None = None
     ) -> None:
-        order = memory_order(shape, outputs[0].strides)
-        others = _merge(shape, inputs + outputs, [other for other in order if other != axis])
-        loop = _loop(recipe, inputs, outputs, [_Axis.of(shape, inputs + outputs, axis), *others])
-        is_dense = shape[axis] == 1 or loop.along(0) == tuple(v.dtype.itemsize for v in inputs + outputs)
-        if is_dense and self.launcher.holds_row(loop):
-            self._emit(loop, inputs + outputs)
-            return
-        kept = (*shape[:axis], 1, *shape[axis + 1 :])
-        for stage in recipe.stages:
-            totals = [self._scratch(kept, order, loop.spec.compute) for _ in range(stage.totals)]
-            self.add_map(recipe.of_stage(stage), shape, inputs, totals)
-            inputs = inputs + totals
-        self.add_map(recipe._replace(stages=()), shape, inputs, outputs)
+        """Plan `recipe` over `shape`, with its row program along `axis`.
 
-    def add_map(self, recipe: Recipe, shape: Shape, inputs: list[_View], outputs: list[_View]) -> None:
-        totals = [output for output in outputs if output.flat_axes(shape)]
-        lead = next((output for output in outputs if output not in totals), inputs[0])
-        axes = _merge(shape, inputs + outputs, memory_order(shape, lead.strides))
-        if axes and axes[0].length < self.launcher.shortest_row * (2 if totals else 1):
-            axes.insert(0, axes.pop(next((k for k, axis in enumerate(axes) if axis.length >= _LONG_RUN), 0)))
-        if totals:
-            self._add_reduction(recipe, inputs, outputs, axes, (inputs + outputs).index(totals[0]))
+        Where an operand has length 1, an input is broadcast and an output is reduced.
+        """
+        used = recipe.inputs
+        inputs = [(view if k in used else integer(0)).over(len(shape)) for k, view in enumerate(inputs)]
+        outputs = [view.over(len(shape)) for view in outputs]
+        if 0 in shape:
+            for total in outputs:
+                if total.size:
+                    self.add(filling(0.0), total.shape, [], [total])
+        elif recipe.rows is not None:
+            assert axis is not None
+            self.add_rows(recipe, shape, inputs, outputs, axis)
         else:
-            self._emit(_loop(recipe, inputs, outputs, axes), inputs + outputs)
+            self.add_map(recipe, shape, inputs, outputs)
 
-    def _add_reduction(
-        self, recipe: Recipe, inputs: list[_View], outputs: list[_View], axes: list[_Axis], total: int
-    ) -> None:
-        """Fold one axis into short partial totals, then reduce those the same way.
+    def add_map(self, recipe: Recipe, shape: Shape, inputs: list[View], outputs: list[View]) -> None:
+        views = inputs + outputs
+        has_totals = any(output.shape != shape for output in outputs)
+        axes = merged_axes(shape, views, _order(shape, outputs + inputs))
+        if axes and axes[0].length < self.shortest_row * (2 if has_totals else 1):
+            axes.insert(0, axes.pop(next((k for k, axis in enumerate(axes) if axis.length >= LONG_RUN), 0)))
+        if has_totals:
+            self.add_sums(recipe, inputs, outputs, axes)
+        else:
+            self.launch(self.prepare(make_loop(recipe, inputs, outputs, axes, [None] * len(outputs))))
+
+    def add_sums(self, recipe: Recipe, inputs: list[View], outputs: list[View], axes: list[Axis]) -> None:
+        """Fold the two inner axes into short partial totals, then reduce those the same way.
 
         The tree keeps rounding errors small, and its shape does not depend on the thread count.
         """
-        reduced = [k for k, axis in enumerate(axes) if axis.strides[total] == 0]
-        is_row_long = reduced[0] == 0 and axes[0].length >= _LONG_RUN
-        fold = 0 if is_row_long else max(reduced, key=lambda k: axes[k].length)
-        if fold:
-            axes.insert(1, axes.pop(fold))
-            fold = 1
-        loop = _loop(recipe, inputs, outputs, axes, fold)
-        shape = (*loop.shape[:fold], self.launcher.groups(loop), *loop.shape[fold + 1 :])
-        views = [
-            v._replace(strides=strides) for v, strides in zip(inputs + outputs, loop.strides, strict=True)
-        ]
-        remaining = []
-        for position in loop.spec.totals:
+        axes, folds = choose_folds(axes, range(len(inputs), len(inputs) + len(outputs)))
+        loop = make_loop(recipe, inputs, outputs, axes, folds)
+        views, remaining = list(loop.views), []
+        for position, fold in enumerate(folds, len(inputs)):
             final = views[position]
-            if (final.dtype, final.strides) != (loop.spec.compute, _packed(shape, loop.spec.compute)):
-                views[position] = self._scratch(shape, range(len(shape)), loop.spec.compute)
-                remaining.append(([views[position]], [final]))
-        self._emit(loop._replace(strides=tuple(view.strides for view in views)), views)
-        for partial, result in remaining:
-            self.add_map(Recipe(forms.copy, combine=recipe.combine), shape, partial, result)
+            shape = loop.shape if fold is None else replaced(loop.shape, fold, self.groups(loop, fold))
+            is_summed_further = final.shape != shape
+            is_dense = final.dtype == loop.spec.compute and (shape[0] == 1 or final.strides[0] == final.dtype.itemsize)
+            if is_summed_further or (fold is not None and not is_dense):
+                views[position] = self.allocate(loop.spec.compute, shape, range(len(shape))).over(len(shape))
+                remaining.append((views[position], final))
+        self.launch(self.prepare(with_views(loop, views)))
+        for partial, final in remaining:
+            self.add(COPY, partial.shape, [partial], [final])
 
-    def _scratch(self, shape: Shape, order: Sequence[int], dtype: np.dtype) -> _View:
-        self.plan.scratch.append((math.prod(shape), dtype))
-        return _View(self.arrays + len(self.plan.scratch) - 1, dtype, _packed(shape, dtype, order))
-
-    def _emit(self, loop: Loop, views: list[_View]) -> None:
-        self.plan.passes.append(
-            (self.launcher.prepare(loop), operator.itemgetter(*(view.slot for view in views)))
-        )
-
-
-def _packed(shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Shape:
-    strides = dense_strides(shape, range(len(shape)) if order is None else order, dtype.itemsize)
-    return tuple(0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True))
-
-
-class _Axis(NamedTuple):
-    length: int
-    strides: Shape
-
-    @classmethod
-    def of(cls, shape: Shape, views: list[_View], axis: int) -> _Axis:
-        if shape[axis] == 1:
-            return cls(1, tuple(view.dtype.itemsize for view in views))
-        return cls(shape[axis], tuple(view.strides[axis] for view in views))
-
-
-def _merge(shape: Shape, views: list[_View], order: Sequence[int]) -> list[_Axis]:
-    """The axes in `order`, with neighbours joined wherever every operand allows it."""
-    axes: list[_Axis] = []
-    for axis in (_Axis.of(shape, views, axis) for axis in order if shape[axis] > 1):
-        if axes and axis.strides == tuple(axes[-1].length * stride for stride in axes[-1].strides):
-            axes[-1] = axes[-1]._replace(length=axes[-1].length * axis.length)
+    def add_rows(self, recipe: Recipe, shape: Shape, inputs: list[View], outputs: list[View], axis: int) -> None:
+        """One kernel if it holds the rows. Else totals of parts in one pass, their merging, and then the map."""
+        rows, order = recipe.rows, _order(shape, inputs + outputs)
+        assert rows is not None
+        mapped = len(outputs) - rows.results
+        loop = self._row_loop(recipe, shape, inputs, outputs, axis, order)
+        if rows.stages and self.groups(loop, loop.spec.axis) == 1:
+            self.launch(self.prepare(loop))
+            return
+        compute, per_row = loop.spec.compute, replaced(shape, axis, 1)
+        handed_on = [self.allocate(compute, per_row, order) for _ in rows.summary.results[rows.results :]]
+        summary = outputs[mapped:] + handed_on
+        if rows.stages:
+            partials = self._add_parts(recipe, shape, inputs, axis, order, compute)
+            merging = Recipe(NOTHING, recipe.may_flush, rows.of_parts())
+            self.add(merging, partials[0].shape, inputs + partials, summary, axis)
         else:
-            axes.append(axis)
+            self.add(Recipe(rows.summary, recipe.may_flush), per_row, inputs, summary)
+        if mapped:
+            self.add(recipe._replace(rows=None), shape, inputs + summary, outputs[:mapped])
+
+    def _add_parts(
+        self, recipe: Recipe, shape: Shape, inputs: list[View], axis: int, order: Shape, compute: np.dtype
+    ) -> list[View]:
+        assert recipe.rows is not None
+        recipe = Recipe(NOTHING, recipe.may_flush, recipe.rows.of_part())
+        inputs = [view if k in recipe.inputs else integer(0).over(len(shape)) for k, view in enumerate(inputs)]
+        loop = self._row_loop(recipe, shape, inputs, [], axis, order)
+        groups = self.groups(loop, loop.spec.axis)
+        outer = replaced(shape, axis, groups)
+        partials = [self.allocate(compute, outer, order).over(len(shape)) for _ in range(recipe.rows.results)]  # type: ignore[union-attr]
+        self.launch(self.prepare(self._row_loop(recipe, shape, inputs, partials, axis, order, loop.spec.axis)))
+        return partials
+
+    def _row_loop(
+        self,
+        recipe: Recipe,
+        shape: Shape,
+        inputs: list[View],
+        outputs: list[View],
+        axis: int,
+        order: Shape,
+        fold: int | None = None,
+    ) -> Loop:
+        views = inputs + outputs
+        row = Axis(shape[axis], tuple([view.strides[axis] for view in views]))
+        axes = merged_axes(shape, views, [other for other in order if other != axis])
+        if fold is None:
+            fold = int(bool(axes) and self.runs_across(row, axes[0], views))
+        axes.insert(fold, row)
+        mapped = len(recipe.map.results)
+        folds = [None if k < mapped else fold for k in range(len(outputs))]
+        return make_loop(recipe, inputs, outputs, axes, folds, fold)
+
+
+def _order(shape: Shape, views: Sequence[View]) -> Shape:
+    """The memory order of the first operand that spans the loop."""
+    lead = next((view for view in views if view.shape == shape), views[0])
+    return memory_order(shape, lead.strides)
+
+
+def merged_axes(shape: Shape, views: Sequence[View], order: Sequence[int]) -> list[Axis]:
+    """The axes in `order`, with neighbours joined wherever every operand allows it."""
+    axes: list[Axis] = []
+    for axis in order:
+        if shape[axis] == 1:
+            continue
+        strides = tuple([view.strides[axis] for view in views])
+        if axes and strides == tuple([axes[-1].length * stride for stride in axes[-1].strides]):
+            axes[-1] = Axis(axes[-1].length * shape[axis], axes[-1].strides)
+        else:
+            axes.append(Axis(shape[axis], strides))
     return axes
 
 
-def _loop(
-    recipe: Recipe, inputs: list[_View], outputs: list[_View], axes: list[_Axis], fold: int | None = None
+def choose_folds(axes: list[Axis], outputs: Sequence[int]) -> tuple[list[Axis], list[int | None]]:
+    """Pick the second axis so that the two inner ones fold as many outputs as can be, and say which folds each."""
+    reduced = {k: [j for j, axis in enumerate(axes) if not axis.strides[k]] for k in outputs}
+    along_row = {k for k in outputs if reduced[k] == [0] or (0 in reduced[k] and axes[0].length >= LONG_RUN)}
+    others = [k for k in outputs if reduced[k] and k not in along_row]
+    second = 1
+    if others:
+        second = max(range(1, len(axes)), key=lambda j: (sum(j in reduced[k] for k in others), axes[j].length))
+    folds = [0 if k in along_row else 1 if second in reduced[k] else None for k in outputs]
+    return axes[:1] + axes[second : second + 1] + axes[1:second] + axes[second + 1 :], folds
+
+
+def make_loop(
+    recipe: Recipe,
+    inputs: Sequence[View],
+    outputs: Sequence[View],
+    axes: Sequence[Axis],
+    folds: Sequence[int | None],
+    axis: int = 0,
 ) -> Loop:
-    views = inputs + outputs
-    padding = [_Axis.of((1,), views, 0), _Axis(1, (0,) * len(views))]
-    axes = axes + padding[len(axes) :]
-    strides = tuple(zip(*(axis.strides for axis in axes), strict=True))
+    axes = [*axes, *[Axis(1, (0,) * (len(inputs) + len(outputs)))] * (2 - len(axes))]
+    shape, views = tuple([axis.length for axis in axes]), []
+    for view, strides in zip((*inputs, *outputs), zip(*(axis.strides for axis in axes), strict=True), strict=True):
+        lengths = tuple([n if stride else 1 for n, stride in zip(shape, strides, strict=True)])
+        views.append(View(view.dtype, lengths, strides, view.slot, view.offset))
+    read = [Operand(v.dtype, Access.EACH if v.strides[0] or shape[0] == 1 else Access.SAME) for v in views[: len(inputs)]]
+    written = [
+        Operand(view.dtype) if fold is None else Operand(view.dtype if recipe.rows else compute_type(view.dtype), TOTALS[fold])
+        for view, fold in zip(outputs, folds, strict=True)
+    ]
+    return Loop(Spec(recipe, tuple(read), tuple(written), axis), shape, tuple(views))
 
-    def read(view: _View, strides: Shape) -> Operand:
-        return Operand(view.dtype, Access.EACH if strides[0] else Access.SAME)
 
-    def written(view: _View, strides: Shape) -> Operand:
-        if fold is None or strides[fold]:
-            return Operand(view.dtype)
-        return Operand(compute_type(view.dtype), Access.COLUMN_TOTAL if fold else Access.ROW_TOTAL)
-
-    spec = Spec(
-        recipe, tuple(map(read, inputs, strides)), tuple(map(written, outputs, strides[len(inputs) :]))
-    )
-    return Loop(spec, tuple(axis.length for axis in axes), strides)
+def with_views(loop: Loop, views: Sequence[View]) -> Loop:
+    """The loop with other places for its outputs."""
+    places = zip(loop.spec.outputs, views[len(loop.spec.inputs) :], strict=True)
+    outputs = tuple(output._replace(dtype=view.dtype) for output, view in places)
+    return Loop(loop.spec._replace(outputs=outputs), loop.shape, tuple(views))

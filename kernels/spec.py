@@ -3,96 +3,79 @@
 from __future__ import annotations
 
 import enum
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+import functools
+from typing import NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
-from .graph.values import Value, at_least
+from .graph.graph import Graph
+from .graph.rows import Combine, RowProgram
 
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = FLOATS = tuple(
     np.dtype(kind) for kind in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)
 )
-# A packed mask. Its addresses and strides count bits, not bytes.
-BIT = np.dtype(np.bool_)
-
-Curve = tuple[Value, Value]
-"""An activation's value and derivative. A kernel keeps only the work that it uses."""
-
-Form = Callable[..., Sequence[Value]]
-"""Maps one element of each input to one element of each output."""
+NATIVE_FLOATS = {dtype.type: dtype for dtype in FLOATS}
 
 
-def compute_type(dtype: np.dtype) -> np.dtype:
+class Virtual(enum.Enum):
+    """The types of operands whose addresses and strides do not count bytes."""
+
+    BIT = enum.auto()
+    """A packed mask. They count bits."""
+    INDEX = enum.auto()
+    """No memory at all: an element's address is its value, which fits 32 bits."""
+    LONG_INDEX = enum.auto()
+
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
+    @property
+    def itemsize(self) -> int:
+        return 1
+
+
+BIT, INDEX, LONG_INDEX = Virtual
+
+Dtype: TypeAlias = np.dtype | Virtual
+
+
+def compute_type(dtype: Dtype) -> np.dtype:
     return FLOAT64 if dtype.itemsize == 8 else FLOAT32
 
 
-class Formula(Protocol):
-    """A built-in or traced activation. Its repr identifies it in the kernel cache."""
-
-    @property
-    def piecewise(self) -> bool: ...
-
-    def __call__(self, x: Value, **params: Any) -> Curve: ...
-
-    def __hash__(self) -> int: ...
-
-
-class Act(NamedTuple):
-    """A formula with its parameters, as a form receives it."""
-
-    formula: Formula
-    params: dict[str, Any]
-
-    def __call__(self, x: Value) -> Curve:
-        return self.formula(x, **self.params)
-
-
-class Combine(enum.Enum):
-    """How a reduction merges its terms. The value is the total of no terms."""
-
-    SUM = 0.0
-    MAX = -math.inf
-
-    __hash__ = object.__hash__  # Enum's own is written in Python, and every call hashes a recipe
-
-    def __call__(self, total: Value, term: Value) -> Value:
-        return total + term if self is Combine.SUM else at_least(total, term)
-
-
-class Stage(NamedTuple):
-    """A reduction along each row, whose `totals` results are further inputs to what follows it."""
-
-    form: Form
-    combine: Combine
-    totals: int
+def is_float(dtype: Dtype) -> bool:
+    return not isinstance(dtype, Virtual) and dtype.type in NATIVE_FLOATS
 
 
 class Recipe(NamedTuple):
     """The arithmetic of a kernel, whatever the arrays."""
 
-    form: Form
-    formula: Formula | None = None
-    choices: tuple[tuple[str, Any], ...] = ()
-    """Parameters that pick a kernel."""
-    numbers: tuple[str, ...] = ()
-    """Names of the parameters that are passed at run time."""
-    combine: Combine = Combine.SUM
-    """For outputs that are smaller than the inputs."""
-    stages: tuple[Stage, ...] = ()
+    map: Graph
+    """From one element of each input, then the summary of `rows`, to one element of each output."""
     may_flush: bool = False
     """Whether subnormal results may become zero. Processors are many times slower at producing them."""
+    rows: RowProgram | None = None
+    combine: Combine = Combine.SUM
+    """For outputs of the map that are smaller than its inputs."""
 
-    def apply(self, inputs: Sequence[Value], known: Sequence[Value]) -> Sequence[Value]:
-        """`known` holds the run-time parameters, then the totals of the stages so far."""
-        params = dict(self.choices) | dict(zip(self.numbers, known, strict=False))
-        act = [] if self.formula is None else [Act(self.formula, params)]
-        return self.form(*act, *inputs, *known[len(self.numbers) :])
+    @property
+    def numbers(self) -> int:
+        """How many run-time numbers it reads."""
+        return _needs(self)[0]
 
-    def of_stage(self, stage: Stage) -> Recipe:
-        return self._replace(form=stage.form, combine=stage.combine, stages=())
+    @property
+    def inputs(self) -> frozenset[int]:
+        """The numbers of the inputs that it reads."""
+        return _needs(self)[1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _needs(recipe: Recipe) -> tuple[int, frozenset[int]]:
+    rows, graphs = recipe.rows, [recipe.map]
+    if rows:
+        graphs += [rows.summary, *(stage.terms for stage in rows.stages)]
+    inputs = frozenset(k for graph in graphs for k in graph.inputs if not rows or k < rows.inputs)
+    return max(graph.numbers for graph in graphs), inputs
 
 
 class Access(enum.Enum):
@@ -103,13 +86,19 @@ class Access(enum.Enum):
     SAME = enum.auto()
     """An input that stays on one element."""
     ROW_TOTAL = enum.auto()
-    """An output that combines the elements of a row."""
+    """An output that combines the elements along the loop's first axis."""
     COLUMN_TOTAL = enum.auto()
-    """An output that combines successive rows."""
+    """An output that combines them along its second."""
+
+    __hash__ = object.__hash__
+
+
+TOTALS = (Access.ROW_TOTAL, Access.COLUMN_TOTAL)
+"""By the axis that they fold."""
 
 
 class Operand(NamedTuple):
-    dtype: np.dtype
+    dtype: Dtype
     access: Access = Access.EACH
 
     @property
@@ -118,14 +107,29 @@ class Operand(NamedTuple):
         return 0 if self.access in (Access.SAME, Access.ROW_TOTAL) else self.dtype.itemsize
 
     @property
+    def fold(self) -> int | None:
+        """The axis along which it is a total."""
+        return TOTALS.index(self.access) if self.access in TOTALS else None
+
+    @property
+    def is_virtual(self) -> bool:
+        return isinstance(self.dtype, Virtual)
+
+    @property
+    def is_index(self) -> bool:
+        return self.is_virtual and self.dtype is not BIT
+
+    @property
     def address_scale(self) -> int:
-        return 8 if self.dtype == BIT else 1
+        return 8 if self.dtype is BIT else 1
 
 
 class Spec(NamedTuple):
     recipe: Recipe
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
+    axis: int = 0
+    """The axis of the loop that the recipe's row program runs along."""
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -134,24 +138,27 @@ class Spec(NamedTuple):
     @property
     def storage(self) -> np.dtype:
         """The narrowest float type among the operands."""
-        floats = [operand.dtype for operand in self.operands if operand.dtype != BIT]
-        return min(floats, key=lambda dtype: dtype.itemsize)
+        floats = [operand.dtype for operand in self.operands if is_float(operand.dtype)]
+        return min(floats, key=lambda dtype: dtype.itemsize)  # type: ignore[return-value]
 
     @property
     def compute(self) -> np.dtype:
         return compute_type(self.storage)
 
     @property
+    def index_bits(self) -> int:
+        """The width at which integers are compared."""
+        dtypes = [operand.dtype for operand in self.operands]
+        stored = [dtype for dtype in dtypes if isinstance(dtype, np.dtype) and dtype.kind in "iu"]
+        is_long = any(dtype is LONG_INDEX for dtype in dtypes)
+        return 64 if is_long or not all(np.can_cast(dtype, np.int32) for dtype in stored) else 32
+
+    @property
     def has_mask(self) -> bool:
-        return any(operand.dtype == BIT for operand in self.operands)
+        return any(operand.dtype is BIT for operand in self.operands)
 
     @property
     def totals(self) -> dict[int, Operand]:
         """The outputs that are reduced, by their position among the operands."""
         outputs = enumerate(self.outputs, len(self.inputs))
         return {position: output for position, output in outputs if output.access is not Access.EACH}
-
-    @property
-    def stages(self) -> list[Spec]:
-        total = Operand(self.compute, Access.ROW_TOTAL)
-        return [Spec(self.recipe.of_stage(s), self.inputs, (total,) * s.totals) for s in self.recipe.stages]

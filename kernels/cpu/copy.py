@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..spec import BIT
-from . import compiler as cpu_compiler
+from ..spec import BIT, Dtype
+from . import compiler
 from .kernels import SIGNATURE, Kernel
 from .memory import accessors, atomic, record, viewer
 
@@ -55,6 +55,6 @@ def bits() -> Kernel:
     return copy
 
 
-def address(dtype: np.dtype) -> int:
-    maker = (bits,) if dtype == BIT else (elements, dtype.itemsize)
-    return cpu_compiler.build(*maker, signature=SIGNATURE).address
+def address(dtype: Dtype) -> int:
+    maker = (bits,) if dtype is BIT else (elements, dtype.itemsize)
+    return compiler.build(*maker, signature=SIGNATURE).address

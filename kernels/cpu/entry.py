@@ -1,37 +1,47 @@
-"""The one door from Python into the CPU kernels.
+"""The two doors from Python into the CPU kernels.
 
-It takes arrays as they are and reads NumPy's C struct, which costs a fraction of Numba's own dispatch.
+They take arrays as they are and read NumPy's C structs, which costs a fraction of Numba's own dispatch.
 """
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba import types
 
-from . import compiler as cpu_compiler
-from . import threads as cpu_threads
+from . import compiler, threads
 from .compiler import native
-from .memory import acquire_gil, identity, load64, record, release_gil, stack_space, viewer
-from .tiles import CALL, call_at, job_at
-
-DONE, DECLINED = 0, -1
-"""Any other answer is a number of threads to start before asking again."""
+from .memory import (
+    acquire_gil,
+    as_object,
+    call_c,
+    identity,
+    load64,
+    record,
+    release_gil,
+    stack_space,
+    store64,
+    viewer,
+)
+from .tiles import CALL, MAX_OPERANDS, NO_SLOT, call_at, job_at
 
 ANY_LENGTH = -1
-"""As a job's columns: it is for plain arrays of any shape, which have not been checked."""
+"""As a job's columns: it is for contiguous arrays of any one size."""
 
 FAR_BYTES = 6 * 1024 * 1024
 """From this size an array is better served by another kernel, so the shortcut declines."""
 
 _HOLD_GIL_BELOW = 16 * 1024
 
+_HEAD = {"head": (object.__basicsize__ // 8 - 1,), "type": np.int64}
 _array_at = viewer(
     record(
-        head=(object.__basicsize__ // 8 - 1,),
-        type=np.int64,
+        **_HEAD,
         data=np.int64,
         ndim=np.int32,
         shape=np.int64,
@@ -41,56 +51,151 @@ _array_at = viewer(
         flags=np.int32,
     )
 )
-_CONTIGUOUS, _WRITEABLE = 0x3, 0x400
-_TUPLE_ITEMS = tuple.__basicsize__
-_reserve_call = stack_space(CALL.itemsize)
+_dtype_at = viewer(record(**_HEAD, scalar_type=np.int64, kind=np.uint8, code=np.uint8, byte_order=np.uint8))
+_SWAPPED = ord(">" if sys.byteorder == "little" else "<")
+_CONTIGUOUS, _WRITEABLE, _KEEP_ORDER = 0x3, 0x400, 2
+_TUPLE_SIZE, _TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
+_NEW_LIKE_ARRAY = 277  # in the table of NumPy's C API
+
+_as_address = types.ExternalFunction("PyLong_AsLongLong", types.int64(types.int64))
+_new_tuple = types.ExternalFunction("PyTuple_New", types.int64(types.int64))
+_hold, _drop = (types.ExternalFunction(name, types.void(types.int64)) for name in ("Py_IncRef", "Py_DecRef"))
+_reserve_call, _reserve_arrays = stack_space(CALL.itemsize), stack_space(8 * MAX_OPERANDS)
 
 
 @native(no_cpython_wrapper=True)
-def _plain_size(items: int, inputs: int, operands: int, itemsize: int, ndarray: int) -> int:
+def _run(job_address: int, numbers: int, buffers: int, ndarray: int, columns: int) -> int:
+    """Run a job and return 0, or return a number of threads to start before asking again."""
+    call_address, job = _reserve_call(), job_at(job_address)
+    call = call_at(call_address)
+    call.job, call.numbers, call.columns = job_address, _array_at(numbers).data, columns
+    for k in range(job.operands):
+        address = 0
+        if job.slots[k] != NO_SLOT:
+            buffer = load64(buffers + 8 * job.slots[k])
+            address = _array_at(buffer).data if _array_at(buffer).type == ndarray else _as_address(buffer)
+        call.addresses[k] = address * job.address_scales[k] + job.offsets[k]
+    call.tiles = (columns + job.tile_columns - 1) // job.tile_columns * job.lengths[1] * job.planes
+    work = columns * job.rows * job.planes * job.weight
+    state = release_gil() if work >= _HOLD_GIL_BELOW else 0
+    answer = threads.run(job.pool, call_address, work)
+    if state:
+        acquire_gil(state)
+    return answer
+
+
+def _by_address() -> Callable[..., int]:
+    def enter(job_array: Any, numbers: Any, buffers: Any) -> int:
+        owner, items = _array_at(identity(job_array)), identity(buffers) + _TUPLE_ITEMS
+        columns = job_at(owner.data).columns
+        if columns == ANY_LENGTH:
+            columns = _as_address(load64(items + 8 * (load64(identity(buffers) + _TUPLE_SIZE) - 1)))
+        return _run(owner.data, identity(numbers), items, owner.type, columns)
+
+    return enter
+
+
+@functools.cache
+def by_address() -> Callable[[np.ndarray, np.ndarray, Any], int]:
+    """enter(job, numbers, buffers), for a tuple of checked arrays or addresses. It answers as `_run` does."""
+    return compiler.build(_by_address, signature=(types.Object(object),) * 3).call
+
+
+# The shortcut: a whole call on plain NumPy arrays, from the checks to the new results.
+
+_MOST_JOBS = 4
+_TABLE = record(new_like=np.int64, none=np.int64, scalar_types=(_MOST_JOBS,), jobs=(_MOST_JOBS,))
+_table_at = viewer(_TABLE)
+
+
+class Shortcut:
+    """The jobs of one recipe, by dtype."""
+
+    def __init__(self) -> None:
+        self.table, self._jobs = np.zeros((), _TABLE), {}  # type: ignore[var-annotated]
+        get_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
+        functions = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(np._core.multiarray._ARRAY_API, None)  # type: ignore[attr-defined]
+        self.table["new_like"], self.table["none"] = functions[_NEW_LIKE_ARRAY], id(None)
+
+    def add(self, place: int, dtype: np.dtype, job: np.ndarray) -> None:
+        self.table["jobs"][place] = self._jobs.setdefault(place, job).ctypes.data
+        self.table["scalar_types"][place] = id(dtype.type)
+
+
+@native(no_cpython_wrapper=True)
+def _plain_size(arrays: int, inputs: int, count: int, itemsize: int, ndarray: int) -> int:
     """The size of arrays that are alike, contiguous and safe to write; otherwise 0."""
-    first, size, order = _array_at(load64(items)), 1, _CONTIGUOUS
+    first, size, order = _array_at(load64(arrays)), 1, _CONTIGUOUS
     for axis in range(first.ndim):
         size *= load64(first.shape + 8 * axis)
-    for k in range(operands):
-        array = _array_at(load64(items + 8 * k))
-        if array.type != ndarray or array.dtype != first.dtype or array.ndim != first.ndim:
+    for k in range(count):
+        array = _array_at(load64(arrays + 8 * k))
+        if array.type != ndarray or array.ndim != first.ndim:
+            return 0
+        dtype = _dtype_at(array.dtype)
+        if dtype.scalar_type != _dtype_at(first.dtype).scalar_type or dtype.byte_order == _SWAPPED:
             return 0
         order &= array.flags
         for axis in range(first.ndim):
             if load64(array.shape + 8 * axis) != load64(first.shape + 8 * axis):
                 return 0
         for earlier in range(k if k >= inputs else 0):
-            distance = abs(array.data - _array_at(load64(items + 8 * earlier)).data)
-            overlaps = distance < size * itemsize and (distance > 0 or earlier >= inputs)
-            if overlaps or not array.flags & _WRITEABLE:
+            distance = abs(array.data - _array_at(load64(arrays + 8 * earlier)).data)
+            if 0 < distance < size * itemsize or not array.flags & _WRITEABLE:
                 return 0
     return size if order and size * itemsize < FAR_BYTES else 0
 
 
-def _entry() -> Callable[..., int]:
-    def enter(job_array: Any, numbers: Any, arrays: Any) -> int:
-        call_address, items = _reserve_call(), identity(arrays) + _TUPLE_ITEMS
-        call, owner = call_at(call_address), _array_at(identity(job_array))
-        job = job_at(owner.data)
-        call.job, call.numbers, call.columns = owner.data, _array_at(identity(numbers)).data, job.columns
-        if job.columns == ANY_LENGTH:
-            call.columns = _plain_size(items, job.inputs, job.operands, job.itemsize, owner.type)
-            if not call.columns:
-                return DECLINED
-        for k in range(job.operands):
-            call.addresses[k] = _array_at(load64(items + 8 * k)).data * job.address_scales[k]
-        call.tiles = (call.columns + job.tile_columns - 1) // job.tile_columns * job.lengths[1] * job.planes
-        work = call.columns * job.rows * job.planes * job.weight
-        state = release_gil() if work >= _HOLD_GIL_BELOW else 0
-        answer = cpu_threads.run(job.pool, call_address, work)
-        if state:
-            acquire_gil(state)
-        return answer
+@native(no_cpython_wrapper=True)
+def _attempt(table_array: int, numbers: int, inputs: int, out: int) -> int:
+    """The results; None if the arrays are not plain; or 0, with an exception set."""
+    table, ndarray = _table_at(_array_at(table_array).data), _array_at(table_array).type
+    count, arrays, first = load64(inputs + _TUPLE_SIZE), _reserve_arrays(), load64(inputs + _TUPLE_ITEMS)
+    job_address, is_given = 0, out != table.none
+    for k in range(_MOST_JOBS):
+        if table.scalar_types[k] == _dtype_at(_array_at(first).dtype).scalar_type:
+            job_address = table.jobs[k]
+    if not job_address or count != job_at(job_address).inputs:
+        return table.none
+    job = job_at(job_address)
+    outputs = job.operands - count
+    for k in range(count):
+        store64(arrays + 8 * k, load64(inputs + _TUPLE_ITEMS + 8 * k))
+    store64(arrays + 8 * count, out)
+    size = _plain_size(arrays, count, count + is_given, job.itemsize, ndarray)
+    if not size or (is_given and outputs > 1):
+        return table.none
+    if is_given:
+        _hold(answer := out)
+    else:
+        answer = _new_tuple(outputs) if outputs > 1 else 0
+        for k in range(outputs):
+            result = call_c(table.new_like, first, _KEEP_ORDER, 0, 0) if answer or outputs == 1 else 0
+            if not result:
+                _drop(answer)
+                return 0
+            store64(arrays + 8 * (count + k), result)
+            if outputs > 1:
+                store64(answer + _TUPLE_ITEMS + 8 * k, result)
+            else:
+                answer = result
+    if _run(job_address, numbers, arrays, ndarray, size):
+        _drop(answer)
+        return table.none
+    return answer
+
+
+def _shortcut() -> Callable[..., Any]:
+    def enter(table: Any, numbers: Any, inputs: Any, out: Any) -> Any:
+        answer = _attempt(identity(table), identity(numbers), identity(inputs), identity(out))
+        if answer == _table_at(_array_at(identity(table)).data).none:
+            _hold(answer)
+        return as_object(answer)
 
     return enter
 
 
-def entry() -> Callable[[np.ndarray, np.ndarray, tuple[Any, ...]], int]:
-    """enter(job, numbers, arrays)"""
-    return cpu_compiler.build(_entry, signature=(types.Object(object),) * 3).call
+@functools.cache
+def shortcut() -> Callable[[np.ndarray, np.ndarray, tuple[Any, ...], Any], Any]:
+    """enter(table, numbers, inputs, out), where the first input is an ndarray: the results, or None."""
+    return compiler.build(_shortcut, signature=(types.Object(object),) * 4).call

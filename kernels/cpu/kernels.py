@@ -2,119 +2,155 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
-from ..llvm.intrinsics import Scalars, advance, instruction, integers, reals
+from ..graph.rows import keeping
+from ..llvm.intrinsics import Scalars, instruction
 from ..llvm.target import I64
-from ..spec import Access, Spec
-from . import compiler as cpu_compiler
-from .memory import stack_space
-from .sweep import Reach, lanes, sweep
+from ..spec import TOTALS, Access, Dtype, Operand, Spec
+from . import compiler
+from .memory import reserve
+from .sweep import PREFETCH_BYTES, Place, Reach, Sweep
 from .target import Cpu
 
 Kernel = Callable[[int, int, int, int, int], None]
-"""Takes the locations of the addresses, row strides and parameters, then the rows and columns."""
+"""Takes the locations of the addresses, row strides and numbers, then the rows and columns."""
 
 SIGNATURE = (types.int64,) * 5
 
-CHAIN = 64
-"""The most terms that are added one after another within a row."""
+MEMO_BYTES = 32 * 1024
+"""For a tile's remembered values. With all else on the stack, this fits a thread that has 128 KiB."""
+
+PER_ROW_BYTES = 1024
+"""For each total of a tile's rows."""
 
 
-_MEMO_BYTES = 256 * 1024
-_reserve_memo = stack_space(_MEMO_BYTES + 64)
+def kernel(spec: Spec, reach: Reach, is_short: bool, has_memo: bool) -> Kernel:
+    @instruction()
+    def cover(builder: ir.IRBuilder, addresses_at: Any, strides_at: Any, numbers_at: Any, rows: Any, columns: Any) -> None:
+        addresses, strides = (_array(builder, at, I64, len(spec.operands)) for at in (addresses_at, strides_at))
+        places = list(map(Place, spec.operands, addresses, strides))
+        given = _array(builder, numbers_at, ir.DoubleType(), spec.recipe.numbers)
+        numbers = [builder.fptrunc(number, Cpu(builder, spec, 1).scalar) for number in given]
+        inputs, outputs = places[: len(spec.inputs)], places[len(spec.inputs) :]
+        sweep = functools.partial(Sweep, builder, spec, numbers=numbers, is_short=is_short)
+        if spec.recipe.rows:
+            _RowTile(builder, spec, sweep, rows, columns).emit(inputs, outputs, reach, has_memo)
+        else:
+            ahead = [(place, I64(PREFETCH_BYTES)) for place in inputs if reach > Reach.NEAR]
+            options = {"stream": reach is Reach.MEMORY, "prefetch": ahead, "combine": spec.recipe.combine}
+            sweep(spec.recipe.map, inputs=inputs, outputs=outputs, **options).emit(rows, columns)
+        if reach is Reach.MEMORY:
+            builder.fence("seq_cst")
+
+    def tile(addresses_at: int, strides_at: int, numbers_at: int, rows: int, columns: int) -> None:
+        cover(addresses_at, strides_at, numbers_at, rows, columns)
+
+    return tile
 
 
-def elementwise(spec: Spec, reach: Reach) -> Kernel:
-    (words, parameters), store_totals = _loaders(spec), _store_row_totals(spec)
-    apply = sweep(spec, reach)
-
-    def kernel(addresses_at: int, strides_at: int, numbers_at: int, rows: int, columns: int) -> None:
-        addresses, strides, numbers = words(addresses_at), words(strides_at), parameters(numbers_at)
-        for row in range(rows):
-            store_totals(addresses, apply(addresses, numbers, 0, columns, (row, 0, strides)))
-            addresses = advance(addresses, strides, 1)
-
-    return kernel
+def _array(builder: ir.IRBuilder, location: ir.Value, kind: ir.Type, count: int) -> Scalars:
+    pointer = builder.inttoptr(location, kind.as_pointer())
+    return [builder.load(builder.gep(pointer, [I64(k)])) for k in range(count)]
 
 
-def rowwise(spec: Spec, reach: Reach, memo: bool) -> Kernel:
-    """All the stages of a row while it is in the cache, then the map."""
-    (words, parameters), has_two_stages = _loaders(spec), len(spec.stages) == 2
-    # The next row is fetched during the last stage, which has the most arithmetic.
-    first, last = _reduce_row(spec.stages[0]), _reduce_row(spec.stages[-1], memo=memo, next_row=True)
-    apply = sweep(spec, reach, memo=memo)
+class _RowTile:
+    """A row program on a tile that stays in the cache: a sweep for each stage, the summary, then the map.
 
-    def kernel(addresses_at: int, strides_at: int, numbers_at: int, rows: int, columns: int) -> None:
-        addresses, strides, numbers = words(addresses_at), words(strides_at), parameters(numbers_at)
-        for row in range(rows):
-            known, context = numbers, (row, _reserve_memo(), strides)
-            if has_two_stages:
-                known = known + first(addresses, known, columns, context)
-            apply(addresses, known + last(addresses, known, columns, context), 0, columns, context)
-            addresses = advance(addresses, strides, 1)
+    Each sweep takes all of the rows, so that short rows overlap and the summary has a row in each lane.
+    """
 
-    return kernel
+    def __init__(
+        self, builder: ir.IRBuilder, spec: Spec, sweep: Callable[..., Sweep], rows: ir.Value, columns: ir.Value
+    ) -> None:
+        self.builder, self.spec, self.sweep, self.rows, self.columns = builder, spec, sweep, rows, columns
 
+    def emit(self, inputs: list[Place], outputs: list[Place], reach: Reach, has_memo: bool) -> None:
+        program, map_graph, compute = self.spec.recipe.rows, self.spec.recipe.map, self.spec.compute
+        assert program is not None
+        totals: list[Place] = []
+        memo: list[Place] = []
+        for stage in program.stages:
+            terms, is_last = stage.terms, stage is program.stages[-1]
+            new = [self._vector(compute) for _ in terms.results]
+            spare = len(inputs) + len(program.summary.results)
+            if is_last and has_memo and (graphs := keeping(terms, map_graph, spare)):
+                (terms, map_graph), memo = graphs, [self._memo()]
+            # The next tile is fetched during the last stage, which has the most arithmetic.
+            ahead = [(place, self._to_next_tile(place)) for place in inputs if is_last and place.operand.pitch]
+            self.sweep(
+                terms,
+                inputs=inputs + self._in_tile(totals),
+                outputs=self._in_tile(new, written=True) + memo,
+                combine=stage.combine,
+                prefetch=ahead,
+            ).emit(self.rows, self.columns)
+            totals += new
+        mapped = len(map_graph.results)
+        summary = self._summarise(inputs, totals, outputs[mapped:])
+        if mapped:
+            given = inputs + self._in_tile(summary) + memo
+            last = self.sweep(map_graph, inputs=given, outputs=outputs[:mapped], stream=reach is Reach.MEMORY)
+            last.emit(self.rows, self.columns)
 
-def _reduce_row(stage: Spec, **options: Any) -> Any:
-    apply, block, combine = sweep(stage, **options), CHAIN * lanes(stage), stage.recipe.combine
-    nothing = (stage.compute.type(combine.value),) * len(stage.outputs)
+    def _summarise(self, inputs: list[Place], totals: list[Place], results: list[Place]) -> list[Place]:
+        program = self.spec.recipe.rows
+        assert program is not None
+        gathered = [self._as_vector(p, read=True) if k in program.summary.inputs else None for k, p in enumerate(inputs)]
+        vectors = [self._as_vector(place, read=False) for place in results]
+        vectors += [self._vector(self.spec.compute) for _ in program.summary.results[len(results) :]]
+        sweep = self.sweep(program.summary, inputs=gathered + totals, outputs=vectors, is_short=False)
+        sweep.emit(I64(1), self.columns if self.spec.axis else self.rows)
+        for vector, place in zip(vectors, results if self.spec.axis == 0 else (), strict=False):
+            self._copy(self._in_tile([vector])[0], place)
+        return vectors
 
-    @instruction(returns=0)
-    def merge(builder: ir.IRBuilder, ours: Scalars, theirs: Scalars) -> Scalars:
-        target = Cpu(builder, stage, 1)
-        return [target.merge(a, b, combine) for a, b in zip(ours, theirs, strict=True)]
+    def _vector(self, dtype: Dtype) -> Place:
+        """Room for one element for each of the program's rows, side by side."""
+        size = PER_ROW_BYTES * dtype.itemsize // self.spec.compute.itemsize
+        return Place(Operand(dtype), reserve(self.builder, size), I64(0))
 
-    @cpu_compiler.native(inline="always")
-    def reduce_row(addresses: Any, known: Any, columns: int, context: Any) -> Any:
-        totals = nothing
-        for start in range(0, columns, block):
-            totals = merge(totals, apply(addresses, known, start, min(start + block, columns), context))
-        return totals
-
-    return reduce_row
-
-
-def _loaders(spec: Spec) -> tuple[Any, Any]:
-    """Instructions that read a word for each operand, and the parameters in the type of the computation."""
-    operands, numbers = len(spec.operands), len(spec.recipe.numbers)
-
-    def array(builder: ir.IRBuilder, location: ir.Value, kind: ir.Type, count: int) -> Scalars:
-        pointer = builder.inttoptr(location, kind.as_pointer())
-        return [builder.load(builder.gep(pointer, [I64(k)])) for k in range(count)]
-
-    @instruction(returns=integers(operands))
-    def words(builder: ir.IRBuilder, location: ir.Value) -> Scalars:
-        return array(builder, location, I64, operands)
-
-    @instruction(returns=reals(spec, numbers))
-    def parameters(builder: ir.IRBuilder, location: ir.Value) -> Scalars:
-        scalar = Cpu(builder, spec, 1).scalar
+    def _in_tile(self, vectors: Sequence[Place], written: bool = False) -> list[Place]:
+        """Such vectors, as a sweep over the tile sees them."""
+        axis = self.spec.axis
+        access = TOTALS[axis] if written else Access.EACH if axis else Access.SAME
         return [
-            builder.fptrunc(number, scalar) for number in array(builder, location, ir.DoubleType(), numbers)
+            Place(Operand(v.operand.dtype, access), v.address, I64(0 if axis else v.operand.pitch)) for v in vectors
         ]
 
-    return words, parameters
+    def _as_vector(self, place: Place, read: bool) -> Place:
+        """An operand that has one element for each of the program's rows, as a vector."""
+        if self.spec.axis:
+            return place if read else place._replace(operand=Operand(place.operand.dtype))
+        vector = self._vector(place.operand.dtype)
+        if read:
+            self._copy(place, self._in_tile([vector])[0])
+        return vector
+
+    def _copy(self, source: Place, target: Place) -> None:
+        """The first element of each row."""
+        builder, kind = self.builder, ir.IntType(8 * source.operand.dtype.itemsize).as_pointer()
+        with cgutils.for_range(builder, self.rows) as loop:
+            start, end = (builder.add(p.address, builder.mul(loop.index, p.row_stride)) for p in (source, target))
+            builder.store(builder.load(builder.inttoptr(start, kind), align=1), builder.inttoptr(end, kind), align=1)
+
+    def _memo(self) -> Place:
+        builder, compute = self.builder, self.spec.compute
+        row_bytes = builder.and_(builder.add(builder.mul(self.columns, I64(compute.itemsize)), I64(63)), I64(-64))
+        return Place(Operand(compute), reserve(builder, MEMO_BYTES), row_bytes)
+
+    def _to_next_tile(self, place: Place) -> ir.Value:
+        if self.spec.axis:
+            return self.builder.mul(self.columns, I64(place.operand.pitch))
+        return self.builder.mul(self.rows, place.row_stride)
 
 
-def _store_row_totals(spec: Spec) -> Any:
-    positions = [position for position, total in spec.totals.items() if total.access is Access.ROW_TOTAL]
-
-    @instruction()
-    def store(builder: ir.IRBuilder, addresses: Scalars, totals: Scalars) -> None:
-        for position, total in zip(positions, totals, strict=True):
-            builder.store(total, builder.inttoptr(addresses[position], total.type.as_pointer()), align=1)
-
-    return store
-
-
-def address(spec: Spec, columns: int, reach: Reach) -> int:
-    if not spec.recipe.stages:
-        return cpu_compiler.build(elementwise, spec, reach, signature=SIGNATURE).address
-    memo = columns * spec.compute.itemsize <= _MEMO_BYTES
-    return cpu_compiler.build(rowwise, spec, reach, memo, signature=SIGNATURE).address
+@functools.lru_cache(maxsize=4096)
+def address(spec: Spec, reach: Reach, is_short: bool = False, has_memo: bool = False) -> int:
+    return compiler.build(kernel, spec, reach, is_short, has_memo, signature=SIGNATURE).address

@@ -4,83 +4,126 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ..plan import Launch, Loop
+from ..plan import Axis, Launch, Loop, Planner
 from ..spec import BIT, Operand, Recipe, Spec
-from . import copy as cpu_copy
-from . import kernels as cpu_kernels
-from . import threads as cpu_threads
-from .entry import ANY_LENGTH, entry
+from ..views import View
+from . import copy, entry, kernels, threads
 from .memory import FLUSHING_MODE, IEEE_MODE
-from .sweep import Reach, lanes
-from .tiles import BUFFER_BYTES, JOB
+from .sweep import CHAIN, Reach, lanes
+from .target import processor
+from .tiles import BUFFER_BYTES, JOB, NO_SLOT
+
+LARGE_BYTES = 16 * 1024 * 1024
+"""From this size a result is streamed past the cache."""
 
 _TILE_BYTES = 32 * 1024
+_ROW_TILE_BYTES = 16 * 1024
+"""A row program's tile is read several times, beside its memo and its result."""
 
-_FOLD = 32
-"""Terms that one pass of a reduction adds in a chain."""
+_TINY_ROW = 4
+"""Up to this length, rows go faster side by side even if that means transposing them."""
+
+_FEW_ROWS = 4
+_WORTH_SHARING = 2**16
+"""Fewer rows than that, each longer than this, are cut into parts for the threads."""
 
 
-class CpuLauncher(NamedTuple):
-    reach: Reach
-    shortest_row: int = 8
-
-    def groups(self, loop: Loop) -> int:
-        assert loop.fold is not None
-        return -(-loop.shape[loop.fold] // _tile(loop)[loop.fold])
-
-    def holds_row(self, loop: Loop) -> bool:
-        columns, *rows = loop.shape
-        # Many tiny rows go faster side by side, in several passes, than one at a time.
-        is_swarm = columns <= 16 and math.prod(rows) >= 512
-        return not is_swarm and columns <= cpu_kernels.CHAIN**2 * lanes(loop.spec)
+class CpuPlanner(Planner):
+    shortest_row = 8
 
     def prepare(self, loop: Loop) -> Launch:
-        enter, job = entry(), _job(loop, self.reach)
+        return _launcher(_job(loop, _reach(math.prod(loop.shape) * loop.spec.storage.itemsize)))
 
-        def launch(numbers: np.ndarray, arrays: tuple[Any, ...]) -> None:
-            while team := enter(job, numbers, arrays):
-                cpu_threads.start(team)
+    def groups(self, loop: Loop, axis: int) -> int:
+        return -(-loop.shape[axis] // _tile(loop)[axis])
 
-        return launch
+    def runs_across(self, row: Axis, beside: Axis, views: Sequence[View]) -> bool:
+        if beside.length < self.shortest_row:
+            return False
+        pairs = zip(views, row.strides, beside.strides, strict=True)
+        along, across = next(((a, b) for v, a, b in pairs if a and b and v.slot is not None), (0, 0))
+        return row.length <= _TINY_ROW or abs(across) < abs(along)
+
+
+def _reach(nbytes: int) -> Reach:
+    return Reach.NEAR if nbytes < entry.FAR_BYTES else Reach.FAR if nbytes < LARGE_BYTES else Reach.MEMORY
+
+
+def _launcher(job: np.ndarray) -> Launch:
+    enter = entry.by_address()
+
+    def launch(numbers: np.ndarray, buffers: Sequence[Any]) -> None:
+        while team := enter(job, numbers, buffers):
+            threads.start(team)
+
+    return launch
 
 
 @functools.lru_cache(maxsize=512)
-def plain_job(recipe: Recipe, dtype: np.dtype, inputs: int) -> np.ndarray:
-    """A job for `entry` that takes contiguous arrays of any shape, and declines all others."""
-    spec = Spec(recipe, (Operand(dtype),) * inputs, (Operand(dtype),))
-    job = _job(Loop(spec, (2**40, 1), ((dtype.itemsize, 0),) * (inputs + 1)), Reach.NEAR)
-    job["columns"] = ANY_LENGTH
+def flat_job(recipe: Recipe, dtype: np.dtype, inputs: int, reach: Reach = Reach.NEAR) -> np.ndarray:
+    """A job for contiguous arrays of one dtype and any one size: the inputs, then an array for each result."""
+    outputs, endless = len(recipe.map.results), (2**40, 1)
+    spec = Spec(recipe, (Operand(dtype),) * inputs, (Operand(dtype),) * outputs)
+    views = tuple(View(dtype, endless, (dtype.itemsize, 0), slot) for slot in range(inputs + outputs))
+    job = _job(Loop(spec, endless, views), reach)
+    job["columns"] = entry.ANY_LENGTH
     return job
+
+
+def flat(recipe: Recipe, dtype: np.dtype, inputs: int) -> Launch:
+    """Runs such a job. The buffers are followed by their size."""
+    launcher = functools.cache(lambda reach: _launcher(flat_job(recipe, dtype, inputs, reach)))
+    return lambda numbers, buffers: launcher(_reach(buffers[-1] * dtype.itemsize))(numbers, buffers)
 
 
 def _buffered(loop: Loop) -> list[int]:
     """The operands whose rows the kernel cannot use where they lie."""
     return [
         k
-        for k, (operand, (along, *across)) in loop.elementwise.items()
-        if along != operand.pitch or any(stride % operand.address_scale for stride in across)
+        for k, (operand, view) in enumerate(zip(loop.spec.operands, loop.views, strict=True))
+        if (loop.shape[0] > 1 and operand.pitch and view.strides[0] != operand.pitch)
+        or (operand.dtype is BIT and any(stride % 8 for stride in view.strides[1:]))
     ]
 
 
 def _tile(loop: Loop) -> tuple[int, int]:
     """A tile's columns and rows."""
     (columns, rows, *_), spec, buffered = loop.shape, loop.spec, _buffered(loop)
-    size = _TILE_BYTES // spec.compute.itemsize
-    if buffered:
-        size = BUFFER_BYTES // sum(_buffer_width(spec.operands[k]) for k in buffered)
-    if spec.recipe.stages:
-        return columns, max(1, size // columns)
-    if loop.fold == 1:
-        return _even_share(columns, size // _FOLD if buffered else size // 2), _FOLD
+    room = BUFFER_BYTES // sum(_buffer_width(spec.operands[k]) for k in buffered) if buffered else 2**62
+    if spec.recipe.rows:
+        return _row_tile(loop, room)
+    size, folds = min(room, _TILE_BYTES // spec.compute.itemsize), {output.fold for output in spec.outputs}
+    longest = CHAIN * lanes(spec) if 0 in folds else size
+    if 1 in folds:
+        height = min(rows, CHAIN, room // 8)
+        # Narrower tiles give the threads enough to share.
+        widest = max(256, min(size // 2, columns * -(-rows // height) * math.prod(loop.shape[2:]) // 8))
+        return _even_share(columns, min(widest, longest, room // height)), height
     # Where neighbouring rows share cache lines, a tile takes several.
-    is_transposed = any(0 < abs(loop.strides[k][1]) < abs(loop.strides[k][0]) for k in buffered)
-    widest = size // min(rows, 16) if is_transposed else size
-    width = _even_share(columns, widest if loop.fold is None else min(widest, _FOLD * lanes(spec)))
+    is_transposed = any(0 < abs(loop.views[k].strides[1]) < abs(loop.views[k].strides[0]) for k in buffered)
+    width = _even_share(columns, min(longest, size // min(rows, 16) if is_transposed else size))
     return width, size // width
+
+
+def _row_tile(loop: Loop, room: int) -> tuple[int, int]:
+    (columns, rows, *_), itemsize = loop.shape, loop.spec.compute.itemsize
+    most = kernels.PER_ROW_BYTES // itemsize
+    if loop.spec.axis:
+        height = min(rows, CHAIN, room // 8)
+        return _even_share(columns, min(most, room // height)), height
+    is_shared = columns > _WORTH_SHARING and math.prod(loop.shape[1:]) < _FEW_ROWS
+    if is_shared or columns > min(room, CHAIN**2 * lanes(loop.spec)):
+        columns = _even_share(columns, min(room, _TILE_BYTES // itemsize))
+    return columns, max(1, min(most, room // columns, _ROW_TILE_BYTES // _padded(columns * itemsize)))
+
+
+def _padded(row_bytes: int) -> int:
+    return -(-row_bytes // 64) * 64
 
 
 def _even_share(columns: int, widest: int) -> int:
@@ -94,20 +137,32 @@ def _even_share(columns: int, widest: int) -> int:
 
 def _buffer_width(operand: Operand) -> int:
     """Bytes for each element. A mask's rows start on whole words, however short they are."""
-    return 4 if operand.dtype == BIT else operand.pitch
+    return 4 if operand.dtype is BIT else operand.pitch
+
+
+def _kernel(loop: Loop, tile: tuple[int, int], reach: Reach) -> int:
+    spec = loop.spec
+    if not spec.recipe.rows:
+        return kernels.address(spec, reach)
+    is_short = spec.axis == 0 and tile[0] <= processor().width(spec.storage)
+    has_memo = _padded(tile[0] * spec.compute.itemsize) * tile[1] <= kernels.MEMO_BYTES
+    is_streamed = reach is Reach.MEMORY and not is_short and bool(spec.recipe.map.results)
+    return kernels.address(spec, Reach.MEMORY if is_streamed else Reach.NEAR, is_short, has_memo)
 
 
 def _job(loop: Loop, reach: Reach) -> np.ndarray:
     spec, (columns, rows, *planes), tile = loop.spec, loop.shape, _tile(loop)
     buffered, count = _buffered(loop), len(spec.operands)
     job = np.zeros((), JOB)
-    job["kernel"] = cpu_kernels.address(spec, columns, Reach.NEAR if buffered else reach)
-    job["pool"], job["inputs"], job["operands"] = cpu_threads.POOL, len(spec.inputs), count
+    job["kernel"] = _kernel(loop, tile, Reach.NEAR if buffered else reach)
+    job["pool"], job["inputs"], job["operands"] = threads.POOL, len(spec.inputs), count
     job["columns"], job["rows"], job["planes"] = columns, rows, math.prod(planes)
     job["axes"] = len(loop.shape)
     job["float_mode"] = FLUSHING_MODE if spec.recipe.may_flush else IEEE_MODE
     job["tile_columns"], job["tile_rows"] = tile
     job["itemsize"], job["weight"] = spec.storage.itemsize, spec.compute.itemsize
+    job["slots"][:count] = [NO_SLOT if view.slot is None else view.slot for view in loop.views]
+    job["offsets"][:count] = [view.offset for view in loop.views]
     job["address_scales"][:count] = [operand.address_scale for operand in spec.operands]
     job["kernel_strides"][:count] = loop.along(1, totals=0)
     job["lengths"][1 : len(loop.shape)] = -(-rows // tile[1]), *planes
@@ -117,9 +172,11 @@ def _job(loop: Loop, reach: Reach) -> np.ndarray:
     for k in buffered:
         operand = spec.operands[k]
         row_bytes = tile[0] * _buffer_width(operand)
-        job["copiers"][k], job["buffer_offsets"][k] = cpu_copy.address(operand.dtype), used
-        job["kernel_strides"][k] = row_bytes * operand.address_scale
-        outside, inside = loop.strides[k][:2], (operand.pitch, job["kernel_strides"][k])
+        job["copiers"][k], job["buffer_offsets"][k] = copy.address(operand.dtype), used
+        outside = loop.views[k].strides[0], int(job["kernel_strides"][k])
+        # An operand that is the same for every row has one row in the buffer too.
+        job["kernel_strides"][k] = row_bytes * operand.address_scale if outside[1] else 0
+        inside = operand.pitch, job["kernel_strides"][k]
         job["copy_strides"][k] = outside + inside if k < len(spec.inputs) else inside + outside
         used += row_bytes * tile[1]
     assert used <= BUFFER_BYTES

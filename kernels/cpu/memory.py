@@ -39,17 +39,17 @@ def viewer(layout: np.dtype) -> Any:
     return view
 
 
+def reserve(builder: ir.IRBuilder, size: int) -> ir.Value:
+    """The address of `size` bytes, valid until the function returns."""
+    with builder.goto_entry_block():
+        space = builder.alloca(I8, size)
+    space.align = 64
+    return builder.ptrtoint(space, I64)
+
+
 def stack_space(size: int) -> Any:
-    """An instruction that gives the address of `size` bytes, valid until its caller returns."""
-
-    @instruction(returns=types.int64)
-    def reserve(builder: ir.IRBuilder) -> ir.Value:
-        with builder.goto_entry_block():
-            space = builder.alloca(I8, size)
-        space.align = 64
-        return builder.ptrtoint(space, I64)
-
-    return reserve
+    """`reserve`, as an instruction."""
+    return instruction(returns=types.int64)(lambda builder: reserve(builder, size))
 
 
 def accessors(bits: int) -> tuple[Any, Any]:
@@ -96,6 +96,18 @@ def atomic_load(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 def identity(builder: ir.IRBuilder, python_object: ir.Value) -> ir.Value:
     """id(), for an object that is passed in as it is."""
     return builder.ptrtoint(python_object, I64)
+
+
+@instruction(returns=types.Object(object))
+def as_object(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    """The reverse of `identity`. Returning it to Python gives away one reference."""
+    return builder.inttoptr(address, I8.as_pointer())
+
+
+@instruction(returns=types.int64)
+def call_c(builder: ir.IRBuilder, function: Any, a: Any, b: Any, c: Any, d: Any) -> ir.Value:
+    """Call the C function at an address, whose arguments and result are pointers or integers."""
+    return builder.call(builder.inttoptr(function, ir.FunctionType(I64, [I64] * 4).as_pointer()), [a, b, c, d])
 
 
 @instruction()

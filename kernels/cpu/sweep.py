@@ -1,24 +1,30 @@
-"""The SIMD loop along one row. It is emitted by hand: LLVM's vectoriser gives up on in-place use."""
+"""The SIMD loops over a tile. They are emitted by hand: LLVM's vectoriser gives up on in-place use."""
 
 from __future__ import annotations
 
+import dataclasses
 import enum
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from ..graph.values import Value, where
-from ..llvm.intrinsics import Scalars, along_row, instruction, moved, read, reals, write
-from ..llvm.target import I64
-from ..spec import Access, Spec
+from ..graph.graph import Graph
+from ..graph.rows import Combine
+from ..llvm.intrinsics import Scalars
+from ..llvm.lowering import lower
+from ..llvm.target import I64, Registers
+from ..spec import Access, Operand, Spec
 from .target import Cpu, processor
+
+CHAIN = 64
+"""The most terms that are added one after another."""
 
 _WORTH_ALIGNING = 512
 """Elements in a row, from which aligned stores repay one more partial step."""
 
-_PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 2048
 
 
 class Reach(enum.IntEnum):
@@ -31,105 +37,152 @@ class Reach(enum.IntEnum):
     """The result cannot stay in the cache either, so stores bypass it."""
 
 
-def sweep(spec: Spec, reach: Reach = Reach.NEAR, *, memo: bool = False, next_row: bool = False) -> Any:
-    """sweep(addresses, known, start, stop, context) covers those columns and returns the row totals.
+class Place(NamedTuple):
+    """An operand's part of the tile."""
 
-    The context is the row's number in its tile, the address of its memo, and the distance to the next row.
-    """
-    row_totals = sum(total.access is Access.ROW_TOTAL for total in spec.totals.values())
+    operand: Operand
+    address: ir.Value
+    row_stride: ir.Value
 
-    @instruction(returns=reals(spec, row_totals))
-    def emit(
-        builder: ir.IRBuilder, addresses: Scalars, known: Scalars, start: Any, stop: Any, context: Any
-    ) -> Any:
-        row, memo_start, strides = context
-        is_far = reach > Reach.NEAR and not spec.recipe.stages
-        ahead = strides if next_row else [I64(_PREFETCH_BYTES)] * len(strides) if is_far else None
-        whole = Cpu(builder, spec, processor().parts(spec.storage), stream=reach is Reach.MEMORY)
-        nothing = whole.lift(spec.recipe.combine.value).parts
-        running = [[cgutils.alloca_once_value(builder, part) for part in nothing] for _ in range(row_totals)]
 
-        def step(target: Cpu, index: ir.Value) -> None:
-            here = along_row(builder, spec, addresses, index)
-            if memo:
-                target.memo = builder.add(memo_start, builder.mul(index, I64(spec.compute.itemsize)))
-            if ahead and target is whole:
-                for operand, address in zip(spec.inputs, moved(builder, here, ahead, I64(1)), strict=False):
-                    whole.prefetch(operand, address)
-            terms = write(target, spec, here, read(target, spec, here), known)
-            if row_totals:
-                _add_to_row_totals(target, spec, terms, running)
+@dataclasses.dataclass
+class Sweep:
+    """One pass of a graph over a tile. Row totals are stored, and column totals added up in place."""
+
+    builder: ir.IRBuilder
+    spec: Spec
+    graph: Graph
+    numbers: Scalars
+    inputs: Sequence[Place | None]
+    outputs: Sequence[Place]
+    combine: Combine = Combine.SUM
+    is_short: bool = False
+    """Whether a row fits in one register."""
+    stream: bool = False
+    prefetch: Sequence[tuple[Place, ir.Value]] = ()
+    """Places to fetch, each at that distance ahead."""
+
+    def emit(self, rows: ir.Value, columns: ir.Value) -> None:
+        builder = self.builder
+        self._whole = Cpu(builder, self.spec, processor().parts(self.spec.storage), stream=self.stream)
+        self._row_totals = [place for place in self.outputs if place.operand.access is Access.ROW_TOTAL]
+        slots = 1 if self.is_short else self._whole.parts
+        self._running = [[self._variable() for _ in range(slots)] for _ in self._row_totals]
+        with cgutils.for_range(builder, rows) as loop:
+            self._row = loop.index
+            for place, total in zip(self._row_totals, self._along_row(columns), strict=True):
+                pointer = builder.inttoptr(self._address(place, I64(0)), total.type.as_pointer())
+                builder.store(total, pointer, align=1)
+
+    def _along_row(self, columns: ir.Value) -> Scalars:
+        builder, whole = self.builder, self._whole
+        if not self._row_totals:
+            self._cover(I64(0), columns)
+            return []
+        if self.is_short:
+            return [whole.total([total], self.combine) for total in self._chain(I64(0), columns)]
+        totals, block = [self._variable() for _ in self._running], I64(CHAIN * whole.width * whole.parts)
+        with cgutils.for_range_slice(builder, I64(0), columns, block) as (start, _):
+            end = builder.add(start, block)
+            stop = builder.select(builder.icmp_signed("<", end, columns), end, columns)
+            for slot, term in zip(totals, self._chain(start, stop), strict=True):
+                builder.store(whole.merge(builder.load(slot), term, self.combine), slot)
+        return [whole.total([builder.load(slot)], self.combine) for slot in totals]
+
+    def _chain(self, start: ir.Value, stop: ir.Value) -> Scalars:
+        """Cover those columns, and give each row total as one register."""
+        for slot in (slot for slots in self._running for slot in slots):
+            self.builder.store(self._nothing(), slot)
+        self._cover(start, stop)
+        return [self._whole.merge_parts(list(map(self.builder.load, slots)), self.combine) for slots in self._running]
+
+    def _nothing(self) -> ir.Value:
+        # Unlike 0, adding −0 changes nothing, so the compiler can drop it.
+        return self._whole.constant(self._whole.real, self.combine.value or -0.0)
+
+    def _variable(self) -> ir.Value:
+        return cgutils.alloca_once_value(self.builder, self._nothing())
+
+    def _address(self, place: Place, column: ir.Value) -> ir.Value:
+        builder = self.builder
+        start = builder.add(place.address, builder.mul(self._row, place.row_stride))
+        return builder.add(start, builder.mul(column, I64(place.operand.pitch)))
+
+    def _cover(self, start: ir.Value, stop: ir.Value) -> None:
+        """Partial steps up to an aligned address, whole steps, then partial steps to the end."""
+        builder, whole = self.builder, self._whole
+        if self.is_short:
+            self._step(Cpu(builder, self.spec, 1, count=stop), start)
+            return
+        lanes, skipped = I64(whole.width * whole.parts), self._head(start, stop)
+        head = start if skipped is None else builder.add(start, skipped)
+        tail = builder.sub(stop, builder.urem(builder.sub(stop, head), lanes))
+        if self.stream:
+            for offset in self._misalignments(head):
+                tail = builder.select(builder.icmp_signed("==", offset, I64(0)), tail, head)
+
+        def whole_steps(begin: ir.Value) -> None:
+            with cgutils.for_range_slice(builder, begin, tail, lanes) as (column, _):
+                self._step(whole, column)
+
+        def partial_steps(begin: ir.Value, end: ir.Value) -> None:
+            with cgutils.for_range_slice(builder, begin, end, I64(whole.width)) as (column, _):
+                self._step(Cpu(builder, self.spec, 1, count=builder.sub(end, column)), column)
+
+        if skipped is None:
+            whole_steps(start)
+            partial_steps(tail, stop)
+            return
+        # Two rounds share one copy of the partial step.
+        with cgutils.for_range(builder, I64(2)) as rounds:
+            is_tail = builder.icmp_signed("==", rounds.index, I64(1))
+            end = builder.select(is_tail, stop, head)
+            partial_steps(builder.select(is_tail, tail, start), end)
+            whole_steps(end)
+
+    def _head(self, start: ir.Value, stop: ir.Value) -> ir.Value | None:
+        """Elements before the first output is aligned. Masks and row totals must not depend on addresses."""
+        builder, whole = self.builder, self._whole
+        if self.spec.has_mask or self._row_totals or not (offsets := self._misalignments(start)):
+            return None
+        past = builder.udiv(offsets[0], I64(self._stored()[0].operand.pitch))
+        is_long = builder.icmp_signed(">=", builder.sub(stop, start), I64(_WORTH_ALIGNING))
+        return builder.select(is_long, whole.bitwise("and_", builder.neg(past), whole.width - 1), I64(0))
+
+    def _stored(self) -> list[Place]:
+        return [p for p in self.outputs if p.operand.access is Access.EACH and not p.operand.is_virtual]
+
+    def _misalignments(self, column: ir.Value) -> Scalars:
+        whole = self._whole
+        return [whole.bitwise("urem", self._address(p, column), whole.width * p.operand.pitch) for p in self._stored()]
+
+    def _step(self, target: Cpu, column: ir.Value) -> None:
+        builder, used = self.builder, self.graph.inputs
+        for place, distance in self.prefetch if target is self._whole else ():
+            target.prefetch(place.operand, builder.add(self._address(place, column), distance))
+        inputs = [
+            target.load(place.operand, self._address(place, column)) if place and k in used else ()
+            for k, place in enumerate(self.inputs)
+        ]
+        running = iter(self._running)
+        for place, result in zip(self.outputs, lower(self.graph, target, inputs, self.numbers), strict=True):
+            operand, address = place.operand, self._address(place, column)
+            if operand.access is Access.ROW_TOTAL:
+                self._add_to_row_total(target, result, next(running))
+            elif operand.access is Access.COLUMN_TOTAL:
+                target.store(operand, address, self._with_earlier_rows(target, result, target.load(operand, address)))
             else:
-                _add_to_column_totals(target, spec, terms, here, builder.icmp_signed("==", row, I64(0)))
+                target.store(operand, address, result)
 
-        _cover(whole, spec, addresses, start, stop, step)
-        return [whole.total(_loaded(whole, slots), spec.recipe.combine) for slots in running]
+    def _add_to_row_total(self, target: Cpu, terms: Registers, slots: Scalars) -> None:
+        for term, slot in zip(terms, slots, strict=False):
+            term = term if target.count is None else target.select(target.live(), term, self._nothing())
+            self.builder.store(target.merge(self.builder.load(slot), term, self.combine), slot)
 
-    return emit
-
-
-def _cover(
-    whole: Cpu, spec: Spec, addresses: Scalars, start: ir.Value, stop: ir.Value, step: Callable[..., None]
-) -> None:
-    """Partial steps up to an aligned address, whole steps, then partial steps to the end."""
-    builder, lanes = whole.builder, whole.width * whole.parts
-    head = builder.add(start, _head(whole, spec, addresses, start, stop))
-    tail = builder.sub(stop, builder.urem(builder.sub(stop, head), I64(lanes)))
-    if whole.stream:
-        for offset in _misalignments(whole, spec, along_row(builder, spec, addresses, head)):
-            tail = builder.select(builder.icmp_signed("==", offset, I64(0)), tail, head)
-    # Two rounds share one copy of the partial step.
-    with cgutils.for_range(builder, I64(2)) as rounds:
-        is_tail = builder.icmp_signed("==", rounds.index, I64(1))
-        begin, end = builder.select(is_tail, tail, start), builder.select(is_tail, stop, head)
-        with cgutils.for_range_slice(builder, begin, end, I64(whole.width)) as (index, _):
-            step(Cpu(builder, spec, 1, count=builder.sub(end, index)), index)
-        with cgutils.for_range_slice(builder, end, tail, I64(lanes)) as (index, _):
-            step(whole, index)
-    if whole.stream:
-        builder.fence("seq_cst")
-
-
-def _head(whole: Cpu, spec: Spec, addresses: Scalars, start: ir.Value, stop: ir.Value) -> ir.Value:
-    """Elements before the first output is aligned. Masks and row totals must not depend on addresses."""
-    builder = whole.builder
-    if spec.has_mask or any(output.access is Access.ROW_TOTAL for output in spec.outputs):
-        return I64(0)
-    offsets = _misalignments(whole, spec, along_row(builder, spec, addresses, start))
-    if not offsets:
-        return I64(0)
-    past = builder.udiv(offsets[0], I64(spec.outputs[0].dtype.itemsize))
-    is_long = builder.icmp_signed(">=", builder.sub(stop, start), I64(_WORTH_ALIGNING))
-    return builder.select(is_long, whole.bitwise("and_", builder.neg(past), whole.width - 1), I64(0))
-
-
-def _misalignments(whole: Cpu, spec: Spec, addresses: Scalars) -> list[ir.Value]:
-    return [
-        whole.bitwise("urem", address, whole.width * output.pitch)
-        for output, address in zip(spec.outputs, addresses[len(spec.inputs) :], strict=True)
-        if output.access is Access.EACH and output.address_scale == 1
-    ]
-
-
-def _loaded(target: Cpu, slots: list[ir.Value]) -> Value:
-    return Value(target, [target.builder.load(slot) for slot in slots[: target.parts]])
-
-
-def _add_to_row_totals(target: Cpu, spec: Spec, terms: list[Value], running: list[list[ir.Value]]) -> None:
-    combine = spec.recipe.combine
-    for term, slots in zip(terms, running, strict=True):
-        term = term if target.count is None else where(target.live(), term, combine.value)
-        for part, slot in zip(combine(_loaded(target, slots), term).parts, slots, strict=False):
-            target.builder.store(part, slot)
-
-
-def _add_to_column_totals(
-    target: Cpu, spec: Spec, terms: list[Value], addresses: Scalars, is_first_row: ir.Value
-) -> None:
-    combine, is_first = spec.recipe.combine, Value(target, [is_first_row] * target.parts)
-    for term, (position, total) in zip(terms, spec.totals.items(), strict=True):
-        so_far = where(is_first, combine.value, target.load(total, addresses[position]))
-        target.store(total, addresses[position], combine(so_far, term))
+    def _with_earlier_rows(self, target: Cpu, terms: Registers, totals: Registers) -> Registers:
+        is_first = self.builder.icmp_signed("==", self._row, I64(0))
+        so_far = (target.select(is_first, self._nothing(), total) for total in totals)
+        return [target.merge(total, term, self.combine) for total, term in zip(so_far, terms, strict=True)]
 
 
 def lanes(spec: Spec) -> int:

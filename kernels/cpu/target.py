@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
-from ..graph.values import Value
-from ..llvm.target import I1, I8, I16, I32, I64, Target, call, vector
-from ..spec import BIT, Access, Combine, Operand, Spec, compute_type
+from ..graph.rows import Combine
+from ..llvm.target import I1, I8, I16, I32, I64, Registers, Target, call, vector
+from ..spec import BIT, Access, Operand, Spec, compute_type
 from .compiler import MACHINE
 
 
@@ -56,9 +56,6 @@ def _suffix(kind: ir.VectorType) -> str:
 class Cpu(Target):
     """With `count`, only that many lanes touch memory. With `stream`, stores bypass the cache."""
 
-    memo: ir.Value | None = None
-    """The address at which `remember` keeps this step's values, if the row has such a place."""
-
     def __init__(
         self,
         builder: ir.IRBuilder,
@@ -68,8 +65,8 @@ class Cpu(Target):
         stream: bool = False,
     ) -> None:
         self.width, self.count, self.stream = processor().width(spec.storage), count, stream
-        super().__init__(builder, spec, parts)
-        self.has_tables = processor().avx512 and self.info.bits == 32
+        avx512 = processor().avx512
+        super().__init__(builder, spec, parts, has_tables=avx512 and self.width == 16, has_exact_ldexp=avx512)
 
     def register(self, element: ir.Type) -> ir.Type:
         return ir.VectorType(element, self.width)
@@ -81,9 +78,9 @@ class Cpu(Target):
         lanes = self.builder.bitcast(condition, ir.IntType(self.width))
         return self.builder.icmp_unsigned("!=", lanes, lanes.type(0))
 
-    def library(self, *arguments: ir.Value, function: str) -> ir.Value:
+    def library(self, *arguments: ir.Value, detail: str) -> ir.Value:
         kind = arguments[0].type
-        return call(self.builder, f"llvm.{function}.{_suffix(kind)}", kind, *arguments)
+        return call(self.builder, f"llvm.{detail}.{_suffix(kind)}", kind, *arguments)
 
     def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
         if processor().fma or self.info.bits == 64:
@@ -99,24 +96,19 @@ class Cpu(Target):
         every_lane, current_rounding = ir.IntType(self.width)(-1), I32(4)
         return call(self.builder, name, self.real, x, n, x, every_lane, current_rounding)
 
-    def remember(self, compute: Callable[[], Value]) -> Value:
-        if self.memo is None:
-            return compute()
-        # The memo is padded, and a load cannot take its value early from a masked store.
-        unmasked, kept = Cpu(self.builder, self.spec, self.parts), Operand(self.spec.compute)
-        if not self.spec.totals:
-            return Value(self, unmasked.load(kept, self.memo).parts)
-        value = compute()
-        unmasked.store(kept, self.memo, value)
-        return value
+    def take(self, address: ir.Value, index: ir.Value) -> ir.Value:
+        builder = self.builder
+        table = builder.inttoptr(builder.extract_element(address, I32(0)), self.scalar.as_pointer())
+        places = (builder.gep(table, [builder.extract_element(index, I32(k))]) for k in range(self.width))
+        return vector(builder, [builder.load(place) for place in places])
 
-    def look_up(self, row: ir.Value, *, column: Sequence[float]) -> ir.Value:
+    def look_up(self, row: ir.Value, *, detail: Sequence[float]) -> ir.Value:
         """The entries that the low bits of `row` name."""
-        low, high = ir.Constant(self.real, list(column[:16])), ir.Constant(self.real, list(column[16:]))
+        low, high = ir.Constant(self.real, list(detail[:16])), ir.Constant(self.real, list(detail[16:]))
         index = self.builder.bitcast(row, self.integer)
         return call(self.builder, "llvm.x86.avx512.vpermi2var.ps.512", self.real, low, index, high)
 
-    def total(self, x: Value, combine: Combine) -> ir.Value:
+    def total(self, x: Registers, combine: Combine) -> ir.Value:
         """All lanes combined into one scalar, in a fixed order."""
         merged, distance = self.merge_parts(x, combine), self.width
         while distance := distance // 2:
@@ -143,7 +135,7 @@ class Cpu(Target):
         wide = builder.sext(bits, self.integer)
         moved = self.bitwise("shl", self.bitwise("and_", wide, 0x7FFF), 13)
         magnitude = self.multiply(builder.bitcast(moved, self.real), self.constant(self.real, 2.0**112))
-        is_special = self.compare(magnitude, self.constant(self.real, 2.0**16), relation=">=")
+        is_special = self.compare(magnitude, self.constant(self.real, 2.0**16), detail=">=")
         special = builder.bitcast(self.bitwise("or_", moved, 0x7F800000), self.real)
         return self.copysign(self.select(is_special, special, magnitude), builder.bitcast(wide, self.real))
 
@@ -159,22 +151,26 @@ class Cpu(Target):
         total, rounder = (builder.bitcast(y, self.integer) for y in (self.add(magnitude, rounder), rounder))
         exponent = self.bitwise("lshr", self.bitwise("sub", rounder, 0x3F000000), 13)
         bits = builder.add(exponent, builder.sub(total, rounder))
-        bits = self.select(self.compare(x, x, relation="=="), bits, self.constant(self.integer, 0x7E00))
+        bits = self.select(self.compare(x, x, detail="=="), bits, self.constant(self.integer, 0x7E00))
         sign = self.bitwise("and_", self.bitwise("lshr", builder.bitcast(x, self.integer), 16), 0x8000)
         return builder.trunc(builder.or_(bits, sign), self.register(I16))
 
     # Memory
 
-    def live(self) -> Value:
+    def live(self) -> ir.Value:
         """Which lanes hold elements."""
-        return Value(self, [self._below(self.count, self.width)])
+        return self._below(self.count, self.width)
 
     def _below(self, count: ir.Value, lanes: int) -> ir.Value:
         counts = self._shuffle(vector(self.builder, [self.builder.trunc(count, I32)]), [0] * lanes)
         return self.builder.icmp_signed("<", ir.Constant(counts.type, list(range(lanes))), counts)
 
-    def load(self, operand: Operand, address: ir.Value) -> Value:
+    def load(self, operand: Operand, address: ir.Value) -> Registers:
         builder, dtype = self.builder, operand.dtype
+        if operand.is_index:
+            first, kind = self.splat(builder.trunc(address, self.index)), self.register(self.index)
+            lanes = np.arange(self.parts * self.width).reshape(self.parts, -1) * operand.pitch
+            return [builder.add(first, ir.Constant(kind, row)) for row in lanes.tolist()]
         parts = []
         for pointer, mask in self._places(operand, address):
             if mask is None:
@@ -183,18 +179,18 @@ class Cpu(Target):
                 kind = pointer.type.pointee
                 name = f"llvm.masked.load.{_suffix(kind)}.p0"
                 bits = call(builder, name, kind, pointer, I32(1), mask, kind(None))
-            if dtype == BIT:
+            if dtype is BIT:
                 parts.append(builder.bitcast(bits, self.register(I1)))
             else:
                 bits = self._shuffle(bits, [0] * self.width) if operand.access is Access.SAME else bits
                 parts.append(self.decode(self._in_byte_order(bits, dtype), dtype))
-        return Value(self, parts)
+        return parts
 
-    def store(self, operand: Operand, address: ir.Value, x: Value) -> None:
+    def store(self, operand: Operand, address: ir.Value, x: Registers) -> None:
         builder, dtype = self.builder, operand.dtype
-        for (pointer, mask), part in zip(self._places(operand, address), x.parts, strict=True):
+        for (pointer, mask), part in zip(self._places(operand, address), x, strict=True):
             kind = pointer.type.pointee
-            if dtype == BIT:
+            if dtype is BIT:
                 bits = builder.bitcast(part, kind)
             else:
                 bits = self._in_byte_order(self.encode(part, dtype), dtype)
@@ -208,14 +204,14 @@ class Cpu(Target):
                     I32(1),
                     mask,
                 )
-            elif self.stream and operand.access is Access.EACH and dtype != BIT:
+            elif self.stream and operand.access is Access.EACH and dtype is not BIT:
                 store = builder.store(bits, pointer, align=self.width * dtype.itemsize)
                 store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
             else:
                 builder.store(bits, pointer, align=1)
 
     def prefetch(self, operand: Operand, address: ir.Value) -> None:
-        for offset in range(0, 0 if operand.dtype == BIT else self.parts * self.width * operand.pitch, 64):
+        for offset in range(0, 0 if operand.is_virtual else self.parts * self.width * operand.pitch, 64):
             line = self.builder.inttoptr(self.bitwise("add", address, offset), I8.as_pointer())
             for_reading, into_level_2, as_data = I32(0), I32(2), I32(1)
             call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_level_2, as_data)
@@ -224,7 +220,7 @@ class Cpu(Target):
         """For each part, a pointer and the lanes that may be touched (None for all)."""
         builder, count = self.builder, self.count
         element, lanes = ir.IntType(8 * operand.dtype.itemsize), self.width
-        if operand.dtype == BIT:
+        if operand.dtype is BIT:
             address, element, lanes = builder.lshr(address, I64(3)), I8, lanes // 8
             count = count and builder.lshr(builder.add(count, I64(7)), I64(3))
         elif operand.access is Access.SAME:
@@ -235,4 +231,4 @@ class Cpu(Target):
         return [(builder.inttoptr(start, kind), mask) for start in starts]
 
     def _in_byte_order(self, bits: ir.Value, dtype: np.dtype) -> ir.Value:
-        return bits if dtype.isnative else self.library(bits, function="bswap")
+        return bits if dtype.isnative else self.library(bits, detail="bswap")

@@ -19,10 +19,11 @@ from .memory import (
     viewer,
 )
 
-MAX_OPERANDS = 8
+MAX_OPERANDS = 32
+NO_SLOT = -1
 BUFFER_BYTES = 32 * 1024
 
-_MAX_AXES = 64
+_MAX_AXES = 48  # each is at least 2 long
 _EACH = (MAX_OPERANDS,)
 
 JOB = record(
@@ -39,9 +40,11 @@ JOB = record(
     tile_rows=np.int64,
     itemsize=np.int64,
     weight=np.int64,  # how much work one element is
+    slots=_EACH,  # among the buffers of a call
+    offsets=_EACH,
     address_scales=_EACH,
     kernel_strides=_EACH,  # from row to row, as the kernel sees them
-    copiers=_EACH,  # for an operand that is buffered, the address of a function in cpu_copy
+    copiers=_EACH,  # for an operand that is buffered, the address of a function in `copy`
     buffer_offsets=_EACH,
     copy_strides=(MAX_OPERANDS, 4),  # as a copier takes them
     lengths=(_MAX_AXES,),

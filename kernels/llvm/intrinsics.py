@@ -10,9 +10,8 @@ from llvmlite import ir
 from numba import from_dtype, types
 from numba.extending import intrinsic
 
-from ..graph.values import Value
-from ..spec import Access, Spec
-from .target import I64, Target
+from ..spec import Spec
+from .target import I64
 
 Scalars = Sequence[ir.Value]
 
@@ -62,16 +61,3 @@ def along_row(builder: ir.IRBuilder, spec: Spec, addresses: Scalars, index: ir.V
 
 advance = instruction(returns=0)(moved)
 """advance(addresses, strides, steps)"""
-
-
-def read(target: Target, spec: Spec, addresses: Scalars) -> list[Value]:
-    return [target.load(operand, address) for operand, address in zip(spec.inputs, addresses, strict=False)]
-
-
-def write(target: Target, spec: Spec, addresses: Scalars, inputs: list[Value], known: Scalars) -> list[Value]:
-    """Compute and store the outputs. Those that are reduced are returned instead, as terms."""
-    results = spec.recipe.apply(inputs, [target.spread(scalar) for scalar in known])
-    for operand, address, result in zip(spec.outputs, addresses[len(inputs) :], results, strict=False):
-        if operand.access is Access.EACH:
-            target.store(operand, address, result)
-    return [results[position - len(inputs)] for position in spec.totals]

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from llvmlite import ir
 
-from ..graph.values import Value, emit
-from ..spec import BFLOAT16, Combine, Operand, Spec
+from ..graph.rows import Combine
+from ..graph.values import Machine
+from ..spec import BFLOAT16, Operand, Spec
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+
+Registers = Sequence[ir.Value]
+"""One value of a graph: a few SIMD registers on the CPU, a few scalars on the GPU."""
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
@@ -21,62 +25,35 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value
 
 
 class Target(abc.ABC):
-    """Emits code for `parts` registers at a time."""
+    """Emits code for `parts` registers at a time. A graph's instruction is the method of that name."""
 
-    coarse = False
-    """Whether the hardware's approximate instructions are accurate enough."""
+    machine: Machine
 
-    has_tables = False
-    """Whether one instruction picks each lane's entry from a table of 32."""
-
-    def __init__(self, builder: ir.IRBuilder, spec: Spec, parts: int) -> None:
+    def __init__(self, builder: ir.IRBuilder, spec: Spec, parts: int, **abilities: bool) -> None:
         self.builder, self.spec, self.storage, self.parts = builder, spec, spec.storage, parts
         self.info = np.finfo(spec.compute)
+        self.machine = Machine(self.info.bits, 8 * self.storage.itemsize, spec.recipe.may_flush, **abilities)
         self.scalar = ir.DoubleType() if self.info.bits == 64 else ir.FloatType()
         self.real, self.integer = self.register(self.scalar), self.register(ir.IntType(self.info.bits))
+        self.index = ir.IntType(spec.index_bits)
+        """One lane of a graph's integers. `integer` holds the bits of reals."""
 
-    # Whole values
+    # A value's registers
 
-    def lift(self, x: Value | float) -> Value:
-        return x if isinstance(x, Value) else Value(self, [self.constant(self.real, float(x))] * self.parts)
-
-    def spread(self, scalar: ir.Value) -> Value:
-        """One run-time number in every lane."""
-        return Value(self, [self.splat(scalar)] * self.parts)
-
-    def merge_parts(self, x: Value, combine: Combine) -> ir.Value:
-        parts = list(x.parts)
+    def merge_parts(self, x: Registers, combine: Combine) -> ir.Value:
+        parts = list(x)
         while len(parts) > 1:
             parts.append(self.merge(parts.pop(0), parts.pop(0), combine))
         return parts[0]
 
-    def merge(self, a: ir.Value, b: ir.Value, combine: Combine) -> ir.Value:
-        return combine(Value(self, [a]), Value(self, [b])).parts[0]
-
-    def where_rarely(self, condition: Value, costly: Callable[[], Value], usual: Value) -> Value:
-        """where(condition, costly(), usual), skipping `costly` unless a lane needs it."""
-        builder = self.builder
-        needed, *others = condition.parts
-        for other in others:
-            needed = self.either(needed, other)
-        needed, before = self.any(needed), builder.block
-        with builder.if_then(needed, likely=False):
-            mended, inside = emit("select", condition, costly(), usual), builder.block
-        merged = [builder.phi(part.type) for part in usual.parts]
-        for phi, old, new in zip(merged, usual.parts, mended.parts, strict=True):
-            phi.add_incoming(old, before)
-            phi.add_incoming(new, inside)
-        return Value(self, merged)
-
-    def remember(self, compute: Callable[[], Value]) -> Value:
-        """A value that a row's last stage and its map both work out, and a kernel may keep in between."""
-        return compute()
+    def merge(self, total: ir.Value, term: ir.Value, combine: Combine) -> ir.Value:
+        return self.add(total, term) if combine is Combine.SUM else self.at_least(total, term)
 
     @abc.abstractmethod
-    def load(self, operand: Operand, address: ir.Value) -> Value: ...
+    def load(self, operand: Operand, address: ir.Value) -> Registers: ...
 
     @abc.abstractmethod
-    def store(self, operand: Operand, address: ir.Value, x: Value) -> None: ...
+    def store(self, operand: Operand, address: ir.Value, x: Registers) -> None: ...
 
     # Registers
 
@@ -90,8 +67,11 @@ class Target(abc.ABC):
     def any(self, condition: ir.Value) -> ir.Value: ...
 
     @abc.abstractmethod
-    def library(self, *arguments: ir.Value, function: str) -> ir.Value:
+    def library(self, *arguments: ir.Value, detail: str) -> ir.Value:
         """A function of the C maths library."""
+
+    @abc.abstractmethod
+    def take(self, address: ir.Value, index: ir.Value) -> ir.Value: ...
 
     def constant(self, kind: ir.Type, number: float) -> ir.Constant:
         return ir.Constant(kind, [number] * kind.count if isinstance(kind, ir.VectorType) else number)
@@ -112,20 +92,23 @@ class Target(abc.ABC):
         return self.builder.frem(a, b)
 
     def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-        return self.library(a, b, c, function="fma")
+        return self.library(a, b, c, detail="fma")
 
     def negate(self, x: ir.Value) -> ir.Value:
         # NVVM's dialect of LLVM has no fneg.
         return self.builder.fsub(self.constant(self.real, -0.0), x)
 
     def absolute(self, x: ir.Value) -> ir.Value:
-        return self.library(x, function="fabs")
+        return self.library(x, detail="fabs")
 
     def copysign(self, magnitude: ir.Value, sign: ir.Value) -> ir.Value:
-        return self.library(magnitude, sign, function="copysign")
+        return self.library(magnitude, sign, detail="copysign")
 
-    def compare(self, a: ir.Value, b: ir.Value, *, relation: str) -> ir.Value:
-        return self.builder.fcmp_ordered(relation, a, b)
+    def compare(self, a: ir.Value, b: ir.Value, *, detail: str) -> ir.Value:
+        return (self.builder.fcmp_ordered if a.type == self.real else self.builder.icmp_signed)(detail, a, b)
+
+    def to_real(self, n: ir.Value) -> ir.Value:
+        return self.builder.sitofp(n, self.real)
 
     def both(self, a: ir.Value, b: ir.Value) -> ir.Value:
         return self.builder.and_(a, b)
@@ -140,10 +123,10 @@ class Target(abc.ABC):
         return self.builder.select(condition, a, b)
 
     def at_least(self, x: ir.Value, low: ir.Value) -> ir.Value:
-        return self.select(self.compare(x, low, relation="<"), low, x)
+        return self.select(self.compare(x, low, detail="<"), low, x)
 
     def at_most(self, x: ir.Value, high: ir.Value) -> ir.Value:
-        return self.select(self.compare(x, high, relation=">"), high, x)
+        return self.select(self.compare(x, high, detail=">"), high, x)
 
     def ldexp(self, x: ir.Value, n: ir.Value) -> ir.Value:
         """x·2ⁿ for a whole n. Where 2ⁿ is not a normal number it may be taken as 0 or inf."""
@@ -167,18 +150,33 @@ class Target(abc.ABC):
     # Between stored bits and the type of the computation
 
     def decode(self, bits: ir.Value, dtype: np.dtype) -> ir.Value:
+        if dtype.kind == "b":
+            return self.builder.icmp_unsigned("!=", bits, self.constant(bits.type, 0))
+        if dtype.kind in "iu":
+            return self._decode_integer(bits, dtype)
         if dtype.type is BFLOAT16.type:
             bits = self.bitwise("shl", self.builder.zext(bits, self.integer), 16)
         elif dtype.itemsize == 2:
             return self.decode_float16(bits)
         return self.builder.bitcast(bits, self.real)
 
+    def _decode_integer(self, bits: ir.Value, dtype: np.dtype) -> ir.Value:
+        if dtype.itemsize < 8:
+            return (self.builder.sext if dtype.kind == "i" else self.builder.zext)(bits, self.register(self.index))
+        if dtype.kind == "i":
+            return bits
+        # Wrapped around, a huge label could pass for ignore_index.
+        is_huge = self.compare(bits, self.constant(bits.type, 0), detail="<")
+        return self.select(is_huge, self.constant(bits.type, 2**63 - 1), bits)
+
     def encode(self, x: ir.Value, dtype: np.dtype) -> ir.Value:
+        if dtype.kind == "i":
+            return self.builder.trunc(x, self.register(ir.IntType(8 * dtype.itemsize)))
         if dtype.itemsize > 2:
             return self.builder.bitcast(x, self.integer)
         return self.encode_bfloat16(x) if dtype.type is BFLOAT16.type else self.encode_float16(x)
 
-    def round_to_storage(self, x: ir.Value) -> ir.Value:
+    def as_stored(self, x: ir.Value) -> ir.Value:
         return self.decode(self.encode(x, self.storage), self.storage)
 
     def encode_bfloat16(self, x: ir.Value) -> ir.Value:
@@ -186,9 +184,9 @@ class Target(abc.ABC):
         bits = builder.bitcast(x, self.integer)
         is_odd = self.bitwise("and_", self.bitwise("lshr", bits, 16), 1)
         rounded = builder.add(self.bitwise("add", bits, 0x7FFF), is_odd)
-        if any(operand.dtype.itemsize > 2 for operand in self.spec.inputs) or self.coarse:
+        if self.machine.coarse or any(x.dtype.itemsize > 2 for x in self.spec.inputs):
             # A NaN from such an input, or from a GPU, has low bits that rounding could carry into its sign.
-            rounded = self.select(self.compare(x, x, relation="=="), rounded, self.constant(self.integer, -1))
+            rounded = self.select(self.compare(x, x, detail="=="), rounded, self.constant(self.integer, -1))
         return builder.trunc(self.bitwise("lshr", rounded, 16), self.register(I16))
 
     @abc.abstractmethod

@@ -6,37 +6,40 @@ import math
 from fractions import Fraction
 from typing import Literal
 
-from ..graph.values import (
-    Value,
-    as_stored,
-    at_least,
-    at_most,
-    clip,
-    copysign,
-    finite,
-    fma,
-    ratio,
-    where,
-)
-from ..spec import Curve
+from ..graph.derivative import product, scaled
+from ..graph.values import Real, Value, known, where
 from . import elementary
 from .elementary import (
     EXP_SATURATES,
     LN_2,
     LOG2_E,
     decay,
+    erfc,
     exp,
-    exp2,
+    exp2_of_product,
     expm1,
+    horner,
+    log1p,
     log1p_unit,
     normal_tail,
+    tanh_slope,
 )
-from .formula import Limit, Number, Rule, formula
+from .formula import Curve, Limit, Mask, Number, Requirement, formula
+from .instructions import as_stored, at_least, at_most, clip, copysign, finite, fma, ratio, where_rarely
 
 # Rectifiers
 
 
-@formula(piecewise=True, masked=True)
+def _plain_relu(x: Value, *, max_value: Limit | None, threshold: Number, negative_slope: Number) -> Value:
+    u = where(x < threshold, scaled(negative_slope, x - threshold), x)
+    return u if max_value is None else at_most(u, max_value)
+
+
+def _relu_mask(negative_slope: float, max_value: float | None = None, **_: float) -> Mask:
+    return Mask(1 + (max_value is not None), negative_slope) if negative_slope else Mask()
+
+
+@formula(piecewise=True, mask=_relu_mask, plain=_plain_relu, usual={"threshold": 0.0, "negative_slope": 0.0})
 def relu(
     x: Value, *, max_value: Limit | None = None, threshold: Number = 0.0, negative_slope: Number = 0.0
 ) -> Curve:
@@ -47,11 +50,13 @@ def relu(
     >>> ga.relu([-2.0, 0.5, 9.0], max_value=6.0)
     array([0. , 0.5, 6. ])
     """
+    if max_value is None and known(threshold) == known(negative_slope) == 0:
+        return at_least(x, 0), where(x > 0, 1, 0)
     is_flat = negative_slope == 0
     # Holding x at the threshold keeps 0·inf from becoming NaN.
     held = at_least(x, where(is_flat, threshold, -math.inf))
     u = where(x < threshold, negative_slope * (held - threshold), x)
-    passes = x >= where(is_flat & (threshold == 0), float(x.target.info.smallest_subnormal), threshold)
+    passes = x >= where(is_flat & (threshold == 0), float(x.machine.info.smallest_subnormal), threshold)
     slope = where(passes, 1, negative_slope)
     if max_value is None:
         return u, slope
@@ -61,7 +66,7 @@ def relu(
 
 
 @relu.given_output(
-    Rule(
+    Requirement(
         "threshold = 0 and negative_slope ≥ 0",
         lambda threshold, negative_slope, **_: threshold == 0 and negative_slope >= 0,
     )
@@ -72,7 +77,7 @@ def _(y: Value, *, max_value: Limit | None, threshold: Number, negative_slope: N
     return slope if cap is None else where(y >= cap, 0, slope)
 
 
-@formula(piecewise=True, masked=True)
+@formula(piecewise=True, mask=lambda negative_slope: Mask(1, negative_slope))
 def leaky_relu(x: Value, *, negative_slope: Number = 0.01) -> Curve:
     """x from 0 up and negative_slope·x below. The gradient at 0 is 1, unless the slope is 0.
 
@@ -82,12 +87,12 @@ def leaky_relu(x: Value, *, negative_slope: Number = 0.01) -> Curve:
     return relu(x, negative_slope=negative_slope)
 
 
-@leaky_relu.given_output(Rule("negative_slope ≥ 0", lambda negative_slope: negative_slope >= 0))
+@leaky_relu.given_output(Requirement("negative_slope ≥ 0", lambda negative_slope: negative_slope >= 0))
 def _(y: Value, *, negative_slope: Number) -> Value:
     return relu(y, negative_slope=negative_slope)[1]
 
 
-@formula(piecewise=True, masked=True)
+@formula(piecewise=True, mask=Mask)
 def relu6(x: Value) -> Curve:
     """clip(x, 0, 6). The gradient is 0 at 0 and at 6.
 
@@ -102,7 +107,7 @@ def _(y: Value) -> Value:
     return relu6(y)[1]
 
 
-@formula(piecewise=True, masked=True)
+@formula(piecewise=True, mask=lambda cutoff: Mask())
 def thresholded_relu(x: Value, *, cutoff: Limit = 0.0) -> Curve:
     """x above the cutoff, else 0. The gradient at the cutoff is 0.
 
@@ -112,7 +117,7 @@ def thresholded_relu(x: Value, *, cutoff: Limit = 0.0) -> Curve:
     return where(x <= cutoff, 0, x), where(x <= cutoff, 0, 1)
 
 
-@thresholded_relu.given_output(Rule("cutoff ≥ 0", lambda cutoff: cutoff >= 0))
+@thresholded_relu.given_output(Requirement("cutoff ≥ 0", lambda cutoff: cutoff >= 0))
 def _(y: Value, *, cutoff: Limit) -> Value:
     return where(y > 0, 1, 0)
 
@@ -143,7 +148,24 @@ def _logistic_gate(x: Value, e: Value, stretch: Value) -> Curve:
     return where(e == math.inf, 0, ratio(x, 1 + e)), opened * fma(stretch, closed, 1)
 
 
-@formula()
+# ½(1 + tanh u) cancels in the tail; σ(2u) is the same and does not. 2u = x·(linear + cubic·x²).
+_LINEAR = Fraction("1.59576912160573071175978424")  # 2√(2/π)
+_CUBIC = Fraction("0.044715") * _LINEAR
+
+
+def _plain_gelu(x: Value, *, approximate: str) -> Value:
+    if approximate == "none":
+        return x * (0.5 * erfc(x * -math.sqrt(0.5)))
+    return x * sigmoid.value(x * (1.702 if approximate == "sigmoid" else float(_LINEAR) + float(_CUBIC) * (x * x)))
+
+
+def _exp_of_cubic(x: Value) -> Value:
+    """exp(−2u). Its linear coefficient is in two pieces, since exp would magnify the rounding of one."""
+    high, low = elementary.split(-_LINEAR / LN_2, x, pieces=2)
+    return exp2_of_product(x, fma(x * x, float(-_CUBIC / LN_2), low) + high)
+
+
+@formula(plain=_plain_gelu)
 def gelu(x: Value, *, approximate: Literal["none", "tanh", "sigmoid"] = "none") -> Curve:
     """x·Φ(x), where Φ is the normal CDF (Hendrycks and Gimpel, 2016).
 
@@ -154,33 +176,28 @@ def gelu(x: Value, *, approximate: Literal["none", "tanh", "sigmoid"] = "none") 
     """
     if approximate == "sigmoid":
         held = clip(x, -EXP_SATURATES, EXP_SATURATES)
-        return _logistic_gate(x, exp2(held, -1.702 * LOG2_E), 1.702 * held)
+        return _logistic_gate(x, exp2_of_product(held, -1.702 * LOG2_E), 1.702 * held)
     if approximate == "tanh":
-        # ½(1 + tanh u) cancels in the tail; σ(2u) is the same and does not.
-        linear = Fraction("1.59576912160573071175978424")  # 2√(2/π)
-        cubic = Fraction("0.044715") * linear
-        held = clip(x, -30, 30)
-        square = held * held
-        high, low = elementary.split(-linear / LN_2, x, pieces=2)
-        e = exp2(held, fma(square, float(-cubic / LN_2), low) + high)
-        return _logistic_gate(x, e, held * fma(square, float(3 * cubic), float(linear)))
+        held = clip(x, -30, 30)  # where 2u is far past EXP_SATURATES
+        stretch = held * fma(held * held, float(3 * _CUBIC), float(_LINEAR))
+        return _logistic_gate(x, _exp_of_cubic(held), stretch)
     # 1 + erf cancels in the tail too, so both sides start from the small Φ(−|x|).
     tail, left_slope = normal_tail(x)
     return at_least(x, 0) - tail, where(x < 0, left_slope, 1 - left_slope)
 
 
-@formula()
+@formula(plain=lambda x, beta: x * sigmoid.value(product(beta, x)), usual={"beta": 1.0})
 def silu(x: Value, *, beta: Number = 1.0) -> Curve:
     """x·σ(beta·x), also called swish.
 
     >>> ga.silu([-1.0, 1.0])
     array([-0.26894142,  0.73105858])
     """
-    t = clip(beta * finite(x), -EXP_SATURATES, EXP_SATURATES)
-    return _logistic_gate(x, exp2(t, -LOG2_E), t)
+    t = clip(x if known(beta) == 1 else beta * finite(x), -EXP_SATURATES, EXP_SATURATES)
+    return _logistic_gate(x, exp2_of_product(t, -LOG2_E), t)
 
 
-@formula()
+@formula(plain=lambda x: x * elementary.tanh(softplus.value(x)))
 def mish(x: Value) -> Curve:
     """x·tanh(log(1 + exp(x))) (Misra, 2019).
 
@@ -188,8 +205,8 @@ def mish(x: Value) -> Curve:
     array([-0.30340146,  0.86509839])
     """
     floored = at_least(x, -EXP_SATURATES)
-    held = at_most(floored, 21)
-    e = exp2(held, LOG2_E)
+    held = at_most(floored, 21)  # from there the value is x in either precision, and e⁴ still fits float32
+    e = exp2_of_product(held, LOG2_E)
     # tanh(log u) = (u² − 1) / (u² + 1)
     excess = fma(e, e, 2 * e)
     total = excess + 2
@@ -212,14 +229,14 @@ def hardswish(x: Value) -> Curve:
 # S-shaped
 
 
-@formula()
+@formula(plain=lambda x: 0.5 + 0.5 * elementary.tanh(0.5 * x))
 def sigmoid(x: Value) -> Curve:
     """1 / (1 + exp(−x)).
 
     >>> ga.sigmoid([0.0, 2.0])
     array([0.5       , 0.88079708])
     """
-    opened, closed = _logistic(exp2(clip(x, -EXP_SATURATES, EXP_SATURATES), -LOG2_E))
+    opened, closed = _logistic(exp2_of_product(clip(x, -EXP_SATURATES, EXP_SATURATES), -LOG2_E))
     return opened, opened * closed
 
 
@@ -235,7 +252,7 @@ def tanh(x: Value) -> Curve:
     >>> ga.tanh([0.0, 1.0])
     array([0.        , 0.76159416])
     """
-    return elementary.tanh(x)
+    return elementary.tanh(x), tanh_slope(x)
 
 
 @tanh.given_output()
@@ -250,11 +267,23 @@ def rectified_tanh(x: Value) -> Curve:
     >>> ga.rectified_tanh([-1.0, 1.0])
     array([0.        , 0.76159416])
     """
-    value, slope = elementary.tanh(at_least(x, 0))
+    value, slope = tanh(at_least(x, 0))
     return value, where(x <= 0, 0, slope)
 
 
-@formula()
+_HEIGHT, _QUARTIC = 1.7159, 1.41645
+
+
+def _rational_tanh_curvature(x: Value) -> Value:
+    """The quotient rule, with the terms that cancel at 0 taken out. Past |u| = 10⁶ it is below 1e-35."""
+    u, k = x * (2 / 3), _QUARTIC
+    a = abs(u)
+    shrink = ratio(1, horner(a, [1, 1, 1, 0, k]))
+    bend = horner(a, [-6, 12 * k - 6, -4 * k, -18 * k, 0, -20 * k * k])
+    return where(a > 1e6, 0, _HEIGHT * (2 / 3) ** 2 * (u * shrink) * (bend * shrink) * shrink)
+
+
+@formula(curvature=_rational_tanh_curvature)
 def rational_tanh(x: Value) -> Curve:
     """1.7159·sgn(u)·(1 − 1/(1 + |u| + u² + 1.41645u⁴)), where u = 2x/3.
 
@@ -262,12 +291,12 @@ def rational_tanh(x: Value) -> Curve:
     array([-1.32737528,  0.        ])
     """
     # 1 − 1/(1 + p) cancels near 0; p/(1 + p) does not. Here p is scaled to start as |x|.
-    height, square, fourth = 1.7159, 2 / 3, 1.41645 * (2 / 3) ** 3
+    height, square, fourth = _HEIGHT, 2 / 3, _QUARTIC * (2 / 3) ** 3
     a = abs(x)
     p = fma(a * a, fma(a * a, fourth, square), a)
     rise = fma(a, fma(a * a, 4 * fourth, 2 * square), 1)
     denominator = fma(p, 1 / height, 1.5 / height)
-    shrink, is_far = ratio(1, denominator), p > float(x.target.info.max) / 4
+    shrink, is_far = ratio(1, denominator), p > float(x.machine.info.max) / 4
     value = copysign(where(is_far, height, ratio(p, denominator)), x)
     return value, where(is_far, 0, rise * shrink * (shrink * (1.5 / height)))
 
@@ -285,7 +314,7 @@ def softsign(x: Value) -> Curve:
 
 @formula(
     piecewise=True,
-    requires=Rule("slope ≥ 1e-37", lambda slope, offset: slope >= 1e-37),
+    requires=Requirement("slope ≥ 1e-37", lambda slope, offset: slope >= 1e-37),
     constants=lambda slope, offset: {"_low": -offset / slope, "_high": (1 - offset) / slope},
 )
 def hardsigmoid(x: Value, *, slope: Number = 1 / 6, offset: Number = 0.5, _low: Limit, _high: Limit) -> Curve:
@@ -299,7 +328,7 @@ def hardsigmoid(x: Value, *, slope: Number = 1 / 6, offset: Number = 0.5, _low: 
 
 @formula(
     piecewise=True,
-    requires=Rule("min_value ≤ max_value", lambda min_value, max_value: min_value <= max_value),
+    requires=Requirement("min_value ≤ max_value", lambda min_value, max_value: min_value <= max_value),
 )
 def hardtanh(x: Value, *, min_value: Limit = -1.0, max_value: Limit = 1.0) -> Curve:
     """clip(x, min_value, max_value). The gradient is 0 at both kinks.
@@ -313,7 +342,12 @@ def hardtanh(x: Value, *, min_value: Limit = -1.0, max_value: Limit = 1.0) -> Cu
 # Linear on one side, exponential on the other
 
 
-@formula(requires=Rule("|beta| ≥ 1e-37", lambda beta: abs(beta) >= 1e-37))
+def _plain_softplus(x: Value, *, beta: Real) -> Value:
+    t = beta * x
+    return where(t > 0, x, 0) + log1p(exp(where(t > 0, -t, t))) / beta
+
+
+@formula(requires=Requirement("|beta| ≥ 1e-37", lambda beta: abs(beta) >= 1e-37), plain=_plain_softplus)
 def softplus(x: Value, *, beta: Number = 1.0) -> Curve:
     """log(1 + exp(beta·x)) / beta, with no cut-over to x.
 
@@ -335,7 +369,7 @@ def log_sigmoid(x: Value) -> Curve:
     return softplus(x, beta=-1.0)
 
 
-@formula()
+@formula(plain=lambda x, alpha: where(x > 0, x, alpha * expm1(x)))
 def elu(x: Value, *, alpha: Number = 1.0) -> Curve:
     """x above 0, else alpha·(exp(x) − 1). The gradient at 0 is alpha.
 
@@ -345,7 +379,7 @@ def elu(x: Value, *, alpha: Number = 1.0) -> Curve:
     return where(x > 0, x, alpha * expm1(x)), where(x > 0, 1, alpha * decay(abs(x)))
 
 
-@elu.given_output(Rule("alpha > 0", lambda alpha: alpha > 0))
+@elu.given_output(Requirement("alpha > 0", lambda alpha: alpha > 0))
 def _(y: Value, *, alpha: Number) -> Value:
     return where(y > 0, 1, at_least(y + alpha, 0))
 
@@ -361,12 +395,15 @@ def selu(x: Value, *, alpha: Number = 1.6732632423543772, scale: Number = 1.0507
     return where(x > 0, scale * x, value), where(x > 0, scale, slope)
 
 
-@selu.given_output(Rule("alpha > 0 and scale > 0", lambda alpha, scale: alpha > 0 and scale > 0))
+@selu.given_output(Requirement("alpha > 0 and scale > 0", lambda alpha, scale: alpha > 0 and scale > 0))
 def _(y: Value, *, alpha: Number, scale: Number) -> Value:
-    return where(y > 0, scale, elu.from_output(y, alpha=scale * alpha))
+    return where(y > 0, scale, at_least(y + scale * alpha, 0))
 
 
-@formula(requires=Rule("|alpha| ≥ 1e-37", lambda alpha: abs(alpha) >= 1e-37))
+@formula(
+    requires=Requirement("|alpha| ≥ 1e-37", lambda alpha: abs(alpha) >= 1e-37),
+    plain=lambda x, alpha: where(x > 0, x, alpha * expm1(x / alpha)),
+)
 def celu(x: Value, *, alpha: Number = 1.0) -> Curve:
     """x above 0, else alpha·(exp(x / alpha) − 1).
 
@@ -375,13 +412,13 @@ def celu(x: Value, *, alpha: Number = 1.0) -> Curve:
     """
     t = at_most(x, 0) * ratio(1, alpha)
     # With a negative alpha, exp(t) can overflow where the product does not.
-    value = x.target.where_rarely(t > 80, lambda: alpha * exp(0.5 * t) * exp(0.5 * t), alpha * expm1(t))
+    value = where_rarely(t > 80, alpha * exp(0.5 * t) * exp(0.5 * t), alpha * expm1(t))
     return where(x > 0, x, value), exp(t)
 
 
 # Shrinkage and plain powers
 
-_NOT_NEGATIVE = Rule("lambd ≥ 0", lambda lambd: lambd >= 0)
+_NOT_NEGATIVE = Requirement("lambd ≥ 0", lambda lambd: lambd >= 0)
 
 
 @formula(piecewise=True, requires=_NOT_NEGATIVE)
@@ -404,7 +441,7 @@ def softshrink(x: Value, *, lambd: Number = 0.5) -> Curve:
     return x - clip(x, -lambd, lambd), hardshrink(x, lambd=lambd)[1]
 
 
-@formula()
+@formula(curvature=lambda x: 6 * x)
 def cube(x: Value) -> Curve:
     """x³.
 
@@ -412,7 +449,7 @@ def cube(x: Value) -> Curve:
     array([-8., 27.])
     """
     # Rounding twice could overflow where x³ just fits.
-    far = 2.0 ** (x.target.info.maxexp // 3 + 1)
+    far = 2.0 ** (x.machine.info.maxexp // 3 + 1)
     held = clip(x, -far, far)
     square = held * held
     return fma(square, held, fma(held, held, -square) * held), fma(2 * x, x, x * x)
@@ -425,4 +462,4 @@ def identity(x: Value) -> Curve:
     >>> ga.identity([-2.0, 3.0])
     array([-2.,  3.])
     """
-    return x, x.target.lift(1)
+    return x, x.builder.lift(1)

@@ -1,21 +1,21 @@
-"""Softmax and log-softmax: reductions along a row, then one map.
-
-Each form takes an element of each input, then the row's totals so far. The entries at the row's peak
-are counted apart from the rest, so that their exact 1s do not swamp the others.
-"""
+"""Softmax and its kin, as functions of one element and of totals along its row."""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
 
-from ..graph.values import Value, at_least, fma, is_nan, scaled, where
-from ..spec import Combine, Form, Recipe, Stage
+from ..graph.derivative import scaled
+from ..graph.rows import merged, part, remembered, row_max, row_sum
+from ..graph.values import Real, Value, function, known, where
 from .elementary import EXP_SATURATES, decay, exp, exp_of_sum, expm1, log1p
-from .forms import Outputs
+from .instructions import at_least, fma, is_nan, where_rarely
+
+_CONFIDENT = 0.75
+"""From this probability, the winner's gradient is worked out from the others, lest it cancel."""
 
 
-def _gap(x: Value, peak: Value) -> Value:
+def gap(x: Value, peak: Value) -> Value:
     """x − peak, where entries at an infinite peak tie."""
     return where(x == peak, 0, x - peak)
 
@@ -27,110 +27,120 @@ def _lost(x: Value, peak: Value) -> Value:
     return (x - (gap - moved)) - (peak + moved)
 
 
-def _weight(x: Value, peak: Value) -> Value:
-    """exp(x − peak)."""
-
-    def compute() -> Value:
-        if x.target.storage.itemsize == 2:
-            return decay(-_gap(x, peak))
-        # Next to a huge peak the gaps that matter are exact, and other rows are spared the test for ties.
-        is_huge = abs(peak) > 2.0**20
-        top = where(is_huge, 0, peak)
-        near = at_least(x.target.where_rarely(is_huge, lambda: _gap(x, peak), x), top - EXP_SATURATES)
+@function()
+def weight(x: Value, peak: Value, scale: Value) -> Value:
+    """exp(scale·(x − peak))."""
+    # Next to a huge peak the gaps that matter are exact, and other rows are spared the test for ties.
+    is_huge = abs(scale * peak) > 2.0**20
+    top, near = where(is_huge, 0, peak), where_rarely(is_huge, gap(x, peak), x)
+    if x.machine.stored_bits == 16:
+        return decay(top - near, scale)
+    near = at_least(near, top - EXP_SATURATES / scale)
+    if known(scale) == 1:
         return exp_of_sum(near - top, _lost(near, top))
-
-    return x.target.remember(compute)
-
-
-def _peak(x: Value, *_: Value) -> Outputs:
-    return (x,)
+    t = scale * (near - top)
+    return exp_of_sum(t, fma(scale, _lost(near, top), fma(scale, near - top, -t)))
 
 
-def _share(peak: Value, total: Value) -> Value:
-    """1 / total; 0 for a fully masked row."""
-    return where(peak == -math.inf, 0, 1) / total
+class Row:
+    """The totals that softmax, logsumexp and the loss start from. `rising` is applied to x first."""
+
+    def __init__(self, x: Value, scale: Real = 1.0, rising: Callable[[Value], Value] = lambda x: x) -> None:
+        top = row_max(x)
+        self.x, self.peak, self.part_peak = rising(x), rising(top), rising(part(top))
+        self.weight = remembered(weight(self.x, self.peak, scale))
+        self.is_peak = self.x == self.peak
+        self._shrink = weight(self.part_peak, self.peak, scale)
+
+    def total(self, weights: Value) -> Value:
+        """The sum of some of the weights."""
+        own = row_sum(weights)
+        return merged(own, self._shrink * part(own))
+
+    def apart(self, at_peak: Real, elsewhere: Value, carry: Callable[[Value], Value]) -> tuple[Value, Value]:
+        """A sum over the entries at the peak, and one over the rest, which the first would swamp."""
+        first, second = row_sum(where(self.is_peak, at_peak, 0)), row_sum(where(self.is_peak, 0, elsewhere))
+        has_peak = self.part_peak == self.peak
+        return (
+            merged(first, where(has_peak, part(first), 0)),
+            merged(second, carry(part(second) + where(has_peak, 0, part(first)))),
+        )
+
+    def ties_and_rest(self) -> tuple[Value, Value]:
+        return self.apart(1.0, self.weight, lambda total: self._shrink * total)
+
+    def weighted_apart(self, dy: Value) -> tuple[Value, Value]:
+        return self.apart(dy, scaled(self.weight, dy), lambda total: scaled(self._shrink, total))
+
+    def share(self, total: Value) -> Value:
+        """1 / total; 0 for a fully masked row."""
+        return where(self.peak == -math.inf, 0, 1) / total
 
 
-def _weights(x: Value, peak: Value) -> Outputs:
-    return (_weight(x, peak),)
+def softmax(x: Value, scale: Real) -> Value:
+    row = Row(x, scale)
+    return row.weight * row.share(row.total(row.weight))
 
 
-def _softmax(x: Value, peak: Value, total: Value) -> Outputs:
-    return (_weight(x, peak) * _share(peak, total),)
+def softmax_backward(x: Value, dy: Value, scale: Real) -> Value:
+    row = Row(x, scale)
+    (ties, rest), (peak_dy, rest_dy) = row.ties_and_rest(), row.weighted_apart(dy)
+    share = row.share(ties + rest)
+    # dy is measured from the winner's, if there is one. Then the winner's own term is exactly 0.
+    origin = where(share > _CONFIDENT, peak_dy, 0)
+    mean = fma(-origin, rest, rest_dy + (peak_dy - origin)) * share
+    return scaled(row.weight * (scale * share), (dy - origin) - mean)
 
 
-def _weighted_dy(x: Value, dy: Value, peak: Value) -> Outputs:
-    weight = _weight(x, peak)
-    return weight, scaled(weight, dy)
+def softmax_from_output(y: Value, dy: Value, scale: Real) -> Value:
+    is_winner = y > _CONFIDENT
+    origin, others = row_sum(where(is_winner, dy, 0)), where(is_winner, 0, y)
+    mean = fma(-origin, row_sum(others), row_sum(scaled(others, dy)))
+    return scaled(scale * y, (dy - origin) - mean)
 
 
-def _softmax_backward(x: Value, dy: Value, peak: Value, total: Value, weighted: Value) -> Outputs:
-    return _softmax_from_output(_softmax(x, peak, total)[0], dy, weighted * _share(peak, total))
+@function()
+def log_probability(x: Value, high: Value, low: Value, scale: Value) -> Value:
+    """scale·(x − high) − low, rounded once."""
+    if x.machine.stored_bits == 16 or known(scale) != 1:
+        return fma(scale, gap(x, high), -low)
+    lost = _lost(x, high)
+    return gap(x, high) - (low - where(is_nan(lost), 0, lost))
 
 
-def _expected_dy(y: Value, dy: Value) -> Outputs:
-    return (scaled(y, dy),)
-
-
-def _softmax_from_output(y: Value, dy: Value, expected: Value) -> Outputs:
-    return (scaled(y, dy - expected),)
-
-
-def _ties_and_rest(x: Value, peak: Value) -> Outputs:
-    return where(x == peak, 1, 0), where(x == peak, 0, _weight(x, peak))
-
-
-def _log_softmax(x: Value, peak: Value, ties: Value, rest: Value) -> Outputs:
-    # The row's log-sum-exp in two pieces, so that the result is rounded only once more.
+def log_softmax(x: Value, scale: Real) -> Value:
+    row = Row(x, scale)
+    (ties, rest), peak = row.ties_and_rest(), row.peak
     log_total = log1p(ties - 1 + rest)
-    high = peak + log_total
-    low = where(abs(peak) < math.inf, _lost(peak, -log_total), where(peak > 0, log_total, math.inf))
-    if x.target.storage.itemsize > 2:
-        lost = _lost(x, high)
-        low -= where(is_nan(lost), 0, lost)
-    return (_gap(x, high) - low,)
+    at_infinity = where(peak > 0, log_total, math.inf + log_total)
+    # Without a scale, the row's log-sum-exp is in two pieces, so that the result is rounded only once more.
+    high, low = (peak + log_total, _lost(peak, -log_total)) if known(scale) == 1 else (peak, log_total)
+    return log_probability(x, high, where(abs(peak) < math.inf, low, at_infinity), scale)
 
 
-def _ties_rest_and_dy(x: Value, dy: Value, peak: Value) -> Outputs:
-    return *_ties_and_rest(x, peak), dy
-
-
-def _log_softmax_backward(x: Value, dy: Value, peak: Value, ties: Value, rest: Value, pull: Value) -> Outputs:
+def log_softmax_backward(x: Value, dy: Value, scale: Real) -> Value:
+    row = Row(x, scale)
+    (ties, rest), (peak_dy, rest_dy) = row.ties_and_rest(), row.apart(dy, dy, lambda total: total)
     share = 1 / (ties + rest)
-    # dy − p·pull cancels for a confident winner, whose 1 − p is the share of the others.
-    winner = fma((ties - 1 + rest) * share, pull, dy - pull)
-    dx = where(x == peak, winner, fma(_weight(x, peak) * share, -pull, dy))
-    return (where((peak == -math.inf) & ~is_nan(rest), 0, dx),)
+    winner = where(share > _CONFIDENT, row.peak, math.nan)
+    dx = where(x == winner, fma(peak_dy, rest, -rest_dy) * share, fma(row.weight, -(peak_dy + rest_dy) * share, dy))
+    return where((row.peak == -math.inf) & ~is_nan(rest), 0, scale * dx)
 
 
-def _unmasked_and_dy(y: Value, dy: Value) -> Outputs:
-    return where(y == -math.inf, 0, 1), dy
+def log_softmax_from_output(y: Value, dy: Value, scale: Real) -> Value:
+    is_winner, unmasked = y > math.log(_CONFIDENT), row_sum(where(y == -math.inf, 0, 1))
+    peak, peak_dy = row_sum(where(is_winner, y, 0)), row_sum(where(is_winner, dy, 0))
+    rest_dy = row_sum(where(is_winner, 0, dy))
+    at_winner = -fma(peak_dy, expm1(peak), rest_dy * exp(peak))
+    dx = where(is_winner, at_winner, fma(exp(y), -(peak_dy + rest_dy), dy))
+    return where(unmasked == 0, 0, scale * dx)
 
 
-def _log_softmax_from_output(y: Value, dy: Value, unmasked: Value, pull: Value) -> Outputs:
-    dx = where(y > -0.5, fma(expm1(y), -pull, dy - pull), fma(exp(y), -pull, dy))
-    return (where(unmasked == 0, 0, dx),)
+def logsumexp(x: Value) -> Value:
+    row = Row(x)
+    ties, rest = row.ties_and_rest()
+    return row.peak + log1p(ties - 1 + rest)
 
 
-def _after_peak(terms: Form, totals: int, finish: Form) -> Recipe:
-    return Recipe(
-        finish, stages=(Stage(_peak, Combine.MAX, 1), Stage(terms, Combine.SUM, totals)), may_flush=True
-    )
-
-
-class RowRecipes(NamedTuple):
-    forward: Recipe
-    backward: Recipe
-    backward_from_output: Recipe
-
-
-SOFTMAX = RowRecipes(
-    _after_peak(_weights, 1, _softmax),
-    _after_peak(_weighted_dy, 2, _softmax_backward),
-    Recipe(_softmax_from_output, stages=(Stage(_expected_dy, Combine.SUM, 1),), may_flush=True),
-)
-LOG_SOFTMAX = RowRecipes(
-    _after_peak(_ties_and_rest, 2, _log_softmax),
-    _after_peak(_ties_rest_and_dy, 3, _log_softmax_backward),
-    Recipe(_log_softmax_from_output, stages=(Stage(_unmasked_and_dy, Combine.SUM, 2),), may_flush=True),
-)
+def logsumexp_backward(x: Value, dy: Value) -> Value:
+    return scaled(softmax(x, 1.0), dy)

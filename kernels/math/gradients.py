@@ -1,0 +1,64 @@
+"""From an elementwise formula to the graphs of its backward pass."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..graph.derivative import derivative, scaled
+from ..graph.graph import Graph
+from ..graph.values import CONDITION, REAL, Value, known, trace, where
+from .instructions import is_nan
+
+
+class Formula(NamedTuple):
+    """A function of one element of each input."""
+
+    graph: Graph
+    inputs: int
+    guarded: bool
+    """Whether a zero derivative gives 0 whatever it multiplies. A NaN in the first input is then passed on."""
+    may_flush: bool
+    """Whether subnormal results may become zero. Processors are many times slower at producing them."""
+    masks: int = 0
+    """If every partial derivative is the same 1, 0 or leak: how many bits hold that."""
+    leak: int | None = None
+    """Which run-time number the leak is, if it is not 0."""
+
+    def _slope(self, wrt: int, inputs: tuple[Value, ...]) -> Value:
+        return inputs[0].builder.inline(derivative(self.graph, wrt, guarded=self.guarded), inputs)[0]
+
+    def partial(self, wrt: int) -> Graph:
+        """One partial derivative: what `backward` gives for a dy of ones."""
+        return trace(lambda *xs: [chain(xs[0], self._slope(wrt, xs), 1.0, self.guarded)], [REAL] * self.inputs)
+
+    def backward(self) -> Graph:
+        """From the inputs and dy to a term of each gradient."""
+
+        def gradients(*values: Value) -> list[Value]:
+            xs, dy = values[:-1], values[-1]
+            return [chain(xs[0], self._slope(k, xs), dy, self.guarded) for k in range(self.inputs)]
+
+        return trace(gradients, [REAL] * (self.inputs + 1))
+
+    def forward_with_masks(self) -> Graph:
+        """The value, where dy passes, and with two bits where it is blocked. Elsewhere it leaks."""
+
+        def forward(*xs: Value) -> list[Value]:
+            (value,), slope = xs[0].builder.inline(self.graph, xs), self._slope(0, xs)
+            return [value, (slope == 1) | is_nan(value), slope == 0][: 1 + self.masks]
+
+        return trace(forward, [REAL] * self.inputs)
+
+    def backward_from_masks(self) -> Graph:
+        """From dy and the masks to a term of each gradient."""
+
+        def gradients(dy: Value, passes: Value, blocked: Value | None = None) -> list[Value]:
+            leaked = 0 if self.leak is None else scaled(dy.builder.record("number", (self.leak, False)), dy)
+            return self.inputs * [where(passes, dy, leaked if blocked is None else where(blocked, 0, leaked))]
+
+        return trace(gradients, [REAL] + [CONDITION] * self.masks)
+
+
+def chain(x: Value, slope: Value, dy: Value | float, guarded: bool) -> Value:
+    term = slope if known(dy) == 1 else scaled(slope, dy) if guarded else slope * dy
+    return where(is_nan(x), x, term) if guarded else term

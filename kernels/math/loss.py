@@ -1,0 +1,99 @@
+"""Cross-entropy with integer labels, as functions of one logit and of totals along its row."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ..graph.derivative import scaled
+from ..graph.rows import merged, part, row_sum
+from ..graph.values import Real, Value, where
+from .elementary import log1p, tanh, tanh_slope
+from .instructions import fma, is_nan, take
+from .softmax import Row, gap, weight
+
+IGNORED = -1
+
+
+def read_label(label: Value, classes: Value, ignore_index: Value, weights: Value | None) -> list[Value]:
+    """The label as a safe column, its row's weight, its term of the mean's divisor, and 1 if it is invalid."""
+    is_ignored, is_valid = label == ignore_index, (label >= 0) & (label < classes)
+    column = where(is_valid, label, 0)
+    counted = where(is_valid & ~is_ignored, 1 if weights is None else take(weights, column), 0)
+    is_invalid = ~(is_valid | is_ignored)
+    return [where(is_ignored, IGNORED, column), where(is_invalid, math.nan, counted), counted, where(is_invalid, 1, 0)]
+
+
+def divided(x: Real, divisor: Value) -> Value:
+    """x's part in a mean. The mean over nothing is 0."""
+    return x / where(divisor == 0, math.inf, divisor)
+
+
+class Totals(NamedTuple):
+    """What the gradient needs to know of a row."""
+
+    peak: Value
+    others: Value
+    """The weights of all but the label. Kept apart, so that a confident winner's small loss survives."""
+    picked: Value
+    """The label's logit."""
+    smoothed: Real = 0.0
+    """The target's mass that smoothing spreads over the row."""
+
+
+class Loss(NamedTuple):
+    """One logit, with all that bears on it. An option that is off is None."""
+
+    logit: Value
+    column: Value
+    label: Value
+    importance: Value
+    """The label's weight."""
+    spread: Value | None
+    """This class's share of the smoothing, times its weight."""
+    smoothing: Value | None
+    softcap: Value | None
+    z_loss: Value | None
+
+    def forward(self) -> tuple[Value, Totals, Value]:
+        """The row's loss, its totals, and this logit's weight."""
+        row, is_label = Row(self.logit, rising=self._capped), self.column == self.label
+        others = row.total(where(is_label, 0, row.weight))
+        totals = Totals(row.peak, others, row_sum(where(is_label, row.x, 0)))
+        log_total = self._log_total(totals)
+        surprise = where(row.peak == -math.inf, math.inf, -gap(totals.picked, row.peak)) + log_total
+        loss = scaled(self._on_label(), surprise)
+        if self.spread is not None:
+            # Logits are measured from the peak, since their own sum could cancel against it.
+            mass, own = row_sum(self.spread), row_sum(scaled(self.spread, -gap(row.x, row.peak)))
+            distance = merged(own, part(own) + scaled(part(mass), -gap(row.part_peak, row.peak)))
+            loss, totals = loss + fma(mass, log_total, distance), totals._replace(smoothed=mass)
+        if self.z_loss is not None:
+            loss += scaled(self.importance * self.z_loss, (row.peak + log_total) * (row.peak + log_total))
+        return where(self.label == IGNORED, 0, loss), totals, row.weight
+
+    def gradient(self, totals: Totals, dy: Real, own_weight: Value | None = None) -> Value:
+        if own_weight is None:
+            own_weight = weight(self._capped(self.logit), totals.peak, 1.0)
+        label_weight, on_label, beside = weight(totals.picked, totals.peak, 1.0), self._on_label(), totals.smoothed
+        share = dy / (totals.others + label_weight)
+        if self.z_loss is not None:
+            beside += 2 * self.z_loss * self.importance * (totals.peak + self._log_total(totals))
+        at_label = fma(-totals.others, on_label, label_weight * beside) * share
+        dx = where(self.column == self.label, at_label, own_weight * ((on_label + beside) * share))
+        if self.spread is not None:
+            dx = fma(self.spread, -dy, dx)
+        if self.softcap is not None:
+            dx *= tanh_slope(self.logit * (1 / self.softcap))
+        is_masked = (totals.peak == -math.inf) & ~is_nan(totals.others + label_weight + on_label)
+        return where((self.label == IGNORED) | is_masked, 0, dx)
+
+    def _capped(self, z: Value) -> Value:
+        return z if self.softcap is None else where(z == -math.inf, z, self.softcap * tanh(z * (1 / self.softcap)))
+
+    def _on_label(self) -> Value:
+        """The target's mass on the label itself."""
+        return self.importance if self.smoothing is None else (1 - self.smoothing) * self.importance
+
+    def _log_total(self, totals: Totals) -> Value:
+        return log1p(totals.others + (weight(totals.picked, totals.peak, 1.0) - 1))
