@@ -3,16 +3,19 @@
 from gpuact.kernels.float_mode import default_float_mode
 
 with default_float_mode():  # importing parses and works out the kernels' constants
-    from gpuact.builtin import activations, log_softmax, softmax
     from gpuact.checking import check
-    from gpuact.custom import activation
-    from gpuact.elementwise import Activation
     from gpuact.kernels.cpu.threads import get_num_threads, set_num_threads
-    from gpuact.layers import bias_act, dense, gated, geglu, glu, prelu, reglu, relu_layer, swiglu
-    from gpuact.names import get
-    from gpuact.op import Op
+    from gpuact.ops.activations import activations
+    from gpuact.ops.custom import activation
+    from gpuact.ops.dense import dense, relu_layer
+    from gpuact.ops.fused import bias_act, gated, geglu, glu, prelu, reglu, swiglu
+    from gpuact.ops.gradient import grad
+    from gpuact.ops.loss import cross_entropy
+    from gpuact.ops.names import get
+    from gpuact.ops.op import Activation, Op
+    from gpuact.ops.softmax import log_softmax, logsumexp, softmax
     from gpuact.plotting import plot
-    from gpuact.pullback import Pullback
+    from gpuact.runtime.task import Pullback
 
 celu = activations["celu"]
 cube = activations["cube"]
@@ -49,6 +52,7 @@ __all__ = [
     "bias_act",
     "celu",
     "check",
+    "cross_entropy",
     "cube",
     "dense",
     "elu",
@@ -58,6 +62,7 @@ __all__ = [
     "get",
     "get_num_threads",
     "glu",
+    "grad",
     "hardshrink",
     "hardsigmoid",
     "hardswish",
@@ -66,6 +71,7 @@ __all__ = [
     "leaky_relu",
     "log_sigmoid",
     "log_softmax",
+    "logsumexp",
     "mish",
     "plot",
     "prelu",

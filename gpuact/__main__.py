@@ -47,7 +47,7 @@ def _backends() -> Iterator[tuple[Any, int, Callable[[], None]]]:
     print(f"CPU: NumPy {np.__version__}, {ga.get_num_threads()} threads")
     yield np, 2**20, lambda: None
     try:
-        from gpuact.cuda import cupy
+        from gpuact.runtime.cuda import cupy
 
         name = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
     except (ImportError, RuntimeError) as reason:

@@ -11,9 +11,9 @@ import ml_dtypes
 import numpy as np
 from numpy import ndarray
 
-from gpuact.custom import CustomActivation
-from gpuact.elementwise import Activation
-from gpuact.names import as_activation
+from gpuact.ops.aliases import as_activation
+from gpuact.ops.custom import UserOp, from_functions
+from gpuact.ops.op import Activation
 
 BUILT_IN_BOUNDS = {"forward": 4, "backward": 8}
 FORMULA_BOUNDS = {"forward": 32, "backward": 64}
@@ -103,16 +103,18 @@ def check(op: Activation | str) -> Report:
     >>> ga.check(ga.activation(lambda x: np.log(1 + np.exp(x)))).ok
     False
     """
-    op = as_activation(op)
+    op = as_activation("op", op)
     with np.errstate(all="ignore"):
         rounded = op.bind(**{k: float(np.float32(v)) for k, v in op.params.items() if isinstance(v, float)})
-        reference = rounded._without_derivative() if isinstance(rounded, CustomActivation) else rounded
+        reference = (
+            from_functions(rounded.declaration.functions[:1]).bind(**rounded.params)
+            if isinstance(rounded, UserOp)
+            else rounded
+        )
         measurements = [
             _measure(x, direction, bound, _curve(op, direction), _curve(reference, direction))
             for x in _inputs()
-            for direction, bound in (
-                FORMULA_BOUNDS if isinstance(op, CustomActivation) else BUILT_IN_BOUNDS
-            ).items()
+            for direction, bound in (FORMULA_BOUNDS if isinstance(op, UserOp) else BUILT_IN_BOUNDS).items()
         ]
     return Report(op, tuple(measurements))
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpuact.elementwise import Activation
-from gpuact.names import as_activation
+from gpuact.ops.aliases import as_activation
+from gpuact.ops.op import Activation
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,7 +32,9 @@ def plot(*ops: Activation | str, span: tuple[float, float] = (-4.0, 4.0)) -> Fig
         raise ImportError("ga.plot needs Matplotlib: pip install 'gpuact[plot]'") from error
 
     x = np.linspace(*span, 1001)
-    curves = [(str(op), op(x), op.backward(x, np.ones_like(x))) for op in map(as_activation, ops)]
+    curves = [
+        (str(op), op(x), op.backward(x, np.ones_like(x))) for op in (as_activation("op", op) for op in ops)
+    ]
     figure, (values, slopes) = plt.subplots(1, 2, figsize=(9, 3.7), layout="constrained")
     for label, value, slope in curves:
         values.plot(x, value, label=label)

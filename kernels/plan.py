@@ -10,7 +10,7 @@ import numpy as np
 
 from .graph.graph import NOTHING
 from .graph.values import REAL, Builder, trace
-from .spec import TOTALS, Access, Dtype, Operand, Recipe, Spec, compute_type
+from .specs import TOTALS, Access, Dtype, Operand, Recipe, Spec, compute_type
 from .views import Shape, View, integer, memory_order, replaced
 
 Launch = Callable[[np.ndarray, Sequence[Any]], None]
@@ -47,6 +47,13 @@ class Loop(NamedTuple):
         pairs = zip(self.spec.operands, self.views, strict=True)
         return tuple([v.strides[axis] * (totals if operand.fold == axis else steps) for operand, v in pairs])
 
+    def writing_to(self, position: int, view: View) -> Loop:
+        """The loop with another place for one output."""
+        outputs, views = list(self.spec.outputs), list(self.views)
+        k = position - len(self.spec.inputs)
+        outputs[k], views[position] = outputs[k]._replace(dtype=view.dtype), view
+        return Loop(self.spec._replace(outputs=tuple(outputs)), self.shape, tuple(views))
+
 
 class Planner(abc.ABC):
     """Turns work into launches. A subclass knows its backend's kernels."""
@@ -69,7 +76,12 @@ class Planner(abc.ABC):
         """Whether a row program should take many rows side by side, with `beside` as its innermost axis."""
 
     def add(
-        self, recipe: Recipe, shape: Shape, inputs: Sequence[View], outputs: Sequence[View], axis: int | None = None
+        self,
+        recipe: Recipe,
+        shape: Shape,
+        inputs: Sequence[View],
+        outputs: Sequence[View],
+        axis: int | None = None,
     ) -> None:
         """Plan `recipe` over `shape`, with its row program along `axis`.
 
@@ -106,20 +118,23 @@ class Planner(abc.ABC):
         """
         axes, folds = choose_folds(axes, range(len(inputs), len(inputs) + len(outputs)))
         loop = make_loop(recipe, inputs, outputs, axes, folds)
-        views, remaining = list(loop.views), []
-        for position, fold in enumerate(folds, len(inputs)):
-            final = views[position]
+        remaining = []
+        # Outputs that are not folded come first, because their layouts may decide the groups.
+        for position, fold in sorted(enumerate(folds, len(inputs)), key=lambda pair: pair[1] is not None):
+            final, compute = loop.views[position], loop.spec.compute
             shape = loop.shape if fold is None else replaced(loop.shape, fold, self.groups(loop, fold))
-            is_summed_further = final.shape != shape
-            is_dense = final.dtype == loop.spec.compute and (shape[0] == 1 or final.strides[0] == final.dtype.itemsize)
-            if is_summed_further or (fold is not None and not is_dense):
-                views[position] = self.allocate(loop.spec.compute, shape, range(len(shape))).over(len(shape))
-                remaining.append((views[position], final))
-        self.launch(self.prepare(with_views(loop, views)))
+            is_dense = final.dtype == compute and final.strides[0] in (0, compute.itemsize)
+            if final.shape != shape or (fold is not None and not is_dense):
+                partial = self.allocate(compute, shape, range(len(shape))).over(len(shape))
+                loop = loop.writing_to(position, partial)
+                remaining.append((partial, final))
+        self.launch(self.prepare(loop))
         for partial, final in remaining:
             self.add(COPY, partial.shape, [partial], [final])
 
-    def add_rows(self, recipe: Recipe, shape: Shape, inputs: list[View], outputs: list[View], axis: int) -> None:
+    def add_rows(
+        self, recipe: Recipe, shape: Shape, inputs: list[View], outputs: list[View], axis: int
+    ) -> None:
         """One kernel if it holds the rows. Else totals of parts in one pass, their merging, and then the map."""
         rows, order = recipe.rows, _order(shape, inputs + outputs)
         assert rows is not None
@@ -145,12 +160,19 @@ class Planner(abc.ABC):
     ) -> list[View]:
         assert recipe.rows is not None
         recipe = Recipe(NOTHING, recipe.may_flush, recipe.rows.of_part())
-        inputs = [view if k in recipe.inputs else integer(0).over(len(shape)) for k, view in enumerate(inputs)]
+        inputs = [
+            view if k in recipe.inputs else integer(0).over(len(shape)) for k, view in enumerate(inputs)
+        ]
         loop = self._row_loop(recipe, shape, inputs, [], axis, order)
         groups = self.groups(loop, loop.spec.axis)
-        outer = replaced(shape, axis, groups)
-        partials = [self.allocate(compute, outer, order).over(len(shape)) for _ in range(recipe.rows.results)]  # type: ignore[union-attr]
-        self.launch(self.prepare(self._row_loop(recipe, shape, inputs, partials, axis, order, loop.spec.axis)))
+        outer, others = replaced(shape, axis, groups), [other for other in order if other != axis]
+        packing = [*others, axis] if loop.spec.axis else [axis, *others]
+        partials = [
+            self.allocate(compute, outer, packing).over(len(shape)) for _ in range(recipe.rows.results)
+        ]  # type: ignore[union-attr]
+        self.launch(
+            self.prepare(self._row_loop(recipe, shape, inputs, partials, axis, order, loop.spec.axis))
+        )
         return partials
 
     def _row_loop(
@@ -201,7 +223,9 @@ def choose_folds(axes: list[Axis], outputs: Sequence[int]) -> tuple[list[Axis], 
     others = [k for k in outputs if reduced[k] and k not in along_row]
     second = 1
     if others:
-        second = max(range(1, len(axes)), key=lambda j: (sum(j in reduced[k] for k in others), axes[j].length))
+        second = max(
+            range(1, len(axes)), key=lambda j: (sum(j in reduced[k] for k in others), axes[j].length)
+        )
     folds = [0 if k in along_row else 1 if second in reduced[k] else None for k in outputs]
     return axes[:1] + axes[second : second + 1] + axes[1:second] + axes[second + 1 :], folds
 
@@ -216,19 +240,19 @@ def make_loop(
 ) -> Loop:
     axes = [*axes, *[Axis(1, (0,) * (len(inputs) + len(outputs)))] * (2 - len(axes))]
     shape, views = tuple([axis.length for axis in axes]), []
-    for view, strides in zip((*inputs, *outputs), zip(*(axis.strides for axis in axes), strict=True), strict=True):
+    for view, strides in zip(
+        (*inputs, *outputs), zip(*(axis.strides for axis in axes), strict=True), strict=True
+    ):
         lengths = tuple([n if stride else 1 for n, stride in zip(shape, strides, strict=True)])
         views.append(View(view.dtype, lengths, strides, view.slot, view.offset))
-    read = [Operand(v.dtype, Access.EACH if v.strides[0] or shape[0] == 1 else Access.SAME) for v in views[: len(inputs)]]
+    read = [
+        Operand(v.dtype, Access.EACH if v.strides[0] or shape[0] == 1 else Access.SAME)
+        for v in views[: len(inputs)]
+    ]
     written = [
-        Operand(view.dtype) if fold is None else Operand(view.dtype if recipe.rows else compute_type(view.dtype), TOTALS[fold])
+        Operand(view.dtype)
+        if fold is None
+        else Operand(view.dtype if recipe.rows else compute_type(view.dtype), TOTALS[fold])
         for view, fold in zip(outputs, folds, strict=True)
     ]
     return Loop(Spec(recipe, tuple(read), tuple(written), axis), shape, tuple(views))
-
-
-def with_views(loop: Loop, views: Sequence[View]) -> Loop:
-    """The loop with other places for its outputs."""
-    places = zip(loop.spec.outputs, views[len(loop.spec.inputs) :], strict=True)
-    outputs = tuple(output._replace(dtype=view.dtype) for output, view in places)
-    return Loop(loop.spec._replace(outputs=outputs), loop.shape, tuple(views))

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .spec import INDEX, LONG_INDEX, Dtype
+from .specs import INDEX, LONG_INDEX, Dtype
 
 Shape = tuple[int, ...]
 
@@ -49,15 +49,21 @@ class View(NamedTuple):
     def with_axis(self, axis: int) -> View:
         """With a new axis of length 1 there."""
         shape, strides = self.shape, self.strides
-        return self._replace(shape=(*shape[:axis], 1, *shape[axis:]), strides=(*strides[:axis], 0, *strides[axis:]))
+        return self._replace(
+            shape=(*shape[:axis], 1, *shape[axis:]), strides=(*strides[:axis], 0, *strides[axis:])
+        )
 
     def along(self, axis: int, ndim: int) -> View:
         """A vector, laid along that one of `ndim` axes."""
         (length,), (stride,) = self.shape, self.strides
-        return self._replace(shape=replaced((1,) * ndim, axis, length), strides=replaced((0,) * ndim, axis, stride))
+        return self._replace(
+            shape=replaced((1,) * ndim, axis, length), strides=replaced((0,) * ndim, axis, stride)
+        )
 
     def sliced(self, axis: int, start: int, length: int) -> View:
-        return self._replace(shape=replaced(self.shape, axis, length), offset=self.offset + start * self.strides[axis])
+        return self._replace(
+            shape=replaced(self.shape, axis, length), offset=self.offset + start * self.strides[axis]
+        )
 
 
 def index(length: int, start: int = 0) -> View:

@@ -7,33 +7,29 @@ import types
 
 import numpy as np
 
-from gpuact.backend import Array, Backend
-from gpuact.kernels.plan import Shape
+from gpuact.kernels.views import Shape, View
 
 _PATIENCE = 100_000
 """The exact question is NP-hard. Past this much work, the answer is yes."""
 
 
-def overlaps(backend: Backend, a: Array, b: Array) -> bool:
+def reach(a: View, b: View) -> tuple[int, int]:
+    """The open range of distances from a's start to b's at which their extents meet."""
     if not (a.size and b.size):
-        return False
-    if a is b:
-        return True
-    distance = backend.address(b) - backend.address(a)
-    (a_low, a_high), (b_low, b_high) = (
-        _extent(a.shape, a.strides, a.itemsize),
-        _extent(b.shape, b.strides, b.itemsize),
-    )
-    if distance + b_low >= a_high or a_low >= distance + b_high:
-        return False
-    return _share(distance, (a.shape, a.strides, a.itemsize), (b.shape, b.strides, b.itemsize))
+        return 0, 0
+    (a_low, a_high), (b_low, b_high) = _extent(a), _extent(b)
+    return a_low - b_high, a_high - b_low
 
 
-def coincide(backend: Backend, a: Array, b: Array) -> bool:
+def overlaps(a: View, b: View, distance: int) -> bool:
+    low, high = reach(a, b)
+    outlines = ((view.shape, view.strides, view.dtype.itemsize) for view in (a, b))
+    return low < distance < high and _share(distance, *outlines)
+
+
+def coincide(a: View, b: View, distance: int) -> bool:
     """Whether each element of one is the same element of the other."""
-    if a is b:
-        return True
-    is_alike = a.shape == b.shape and a.itemsize == b.itemsize and backend.address(a) == backend.address(b)
+    is_alike = distance == 0 and a.shape == b.shape and a.dtype.itemsize == b.dtype.itemsize
     return is_alike and all(n == 1 or s == t for n, s, t in zip(a.shape, a.strides, b.strides, strict=True))
 
 
@@ -50,10 +46,9 @@ def overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=512)
-def _extent(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
-    reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
-    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + itemsize
+def _extent(view: View) -> tuple[int, int]:
+    spans = [(n - 1) * stride for n, stride in zip(view.shape, view.strides, strict=True)]
+    return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + view.dtype.itemsize
 
 
 @functools.lru_cache(maxsize=512)

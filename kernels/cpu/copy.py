@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..spec import BIT, Dtype
+from ..specs import BIT, Dtype
 from . import compiler
 from .kernels import SIGNATURE, Kernel
 from .memory import accessors, atomic, record, viewer

@@ -114,7 +114,9 @@ class Shortcut:
     def __init__(self) -> None:
         self.table, self._jobs = np.zeros((), _TABLE), {}  # type: ignore[var-annotated]
         get_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
-        functions = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(np._core.multiarray._ARRAY_API, None)  # type: ignore[attr-defined]
+        functions = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(
+            np._core.multiarray._ARRAY_API, None
+        )  # type: ignore[attr-defined]
         self.table["new_like"], self.table["none"] = functions[_NEW_LIKE_ARRAY], id(None)
 
     def add(self, place: int, dtype: np.dtype, job: np.ndarray) -> None:

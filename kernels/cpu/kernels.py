@@ -13,7 +13,7 @@ from numba.core import cgutils
 from ..graph.rows import keeping
 from ..llvm.intrinsics import Scalars, instruction
 from ..llvm.target import I64
-from ..spec import TOTALS, Access, Dtype, Operand, Spec
+from ..specs import TOTALS, Access, Dtype, Operand, Spec
 from . import compiler
 from .memory import reserve
 from .sweep import PREFETCH_BYTES, Place, Reach, Sweep
@@ -33,8 +33,12 @@ PER_ROW_BYTES = 1024
 
 def kernel(spec: Spec, reach: Reach, is_short: bool, has_memo: bool) -> Kernel:
     @instruction()
-    def cover(builder: ir.IRBuilder, addresses_at: Any, strides_at: Any, numbers_at: Any, rows: Any, columns: Any) -> None:
-        addresses, strides = (_array(builder, at, I64, len(spec.operands)) for at in (addresses_at, strides_at))
+    def cover(
+        builder: ir.IRBuilder, addresses_at: Any, strides_at: Any, numbers_at: Any, rows: Any, columns: Any
+    ) -> None:
+        addresses, strides = (
+            _array(builder, at, I64, len(spec.operands)) for at in (addresses_at, strides_at)
+        )
         places = list(map(Place, spec.operands, addresses, strides))
         given = _array(builder, numbers_at, ir.DoubleType(), spec.recipe.numbers)
         numbers = [builder.fptrunc(number, Cpu(builder, spec, 1).scalar) for number in given]
@@ -67,7 +71,12 @@ class _RowTile:
     """
 
     def __init__(
-        self, builder: ir.IRBuilder, spec: Spec, sweep: Callable[..., Sweep], rows: ir.Value, columns: ir.Value
+        self,
+        builder: ir.IRBuilder,
+        spec: Spec,
+        sweep: Callable[..., Sweep],
+        rows: ir.Value,
+        columns: ir.Value,
     ) -> None:
         self.builder, self.spec, self.sweep, self.rows, self.columns = builder, spec, sweep, rows, columns
 
@@ -83,7 +92,9 @@ class _RowTile:
             if is_last and has_memo and (graphs := keeping(terms, map_graph, spare)):
                 (terms, map_graph), memo = graphs, [self._memo()]
             # The next tile is fetched during the last stage, which has the most arithmetic.
-            ahead = [(place, self._to_next_tile(place)) for place in inputs if is_last and place.operand.pitch]
+            ahead = [
+                (place, self._to_next_tile(place)) for place in inputs if is_last and place.operand.pitch
+            ]
             self.sweep(
                 terms,
                 inputs=inputs + self._in_tile(totals),
@@ -102,7 +113,10 @@ class _RowTile:
     def _summarise(self, inputs: list[Place], totals: list[Place], results: list[Place]) -> list[Place]:
         program = self.spec.recipe.rows
         assert program is not None
-        gathered = [self._as_vector(p, read=True) if k in program.summary.inputs else None for k, p in enumerate(inputs)]
+        gathered = [
+            self._as_vector(p, read=True) if k in program.summary.inputs else None
+            for k, p in enumerate(inputs)
+        ]
         vectors = [self._as_vector(place, read=False) for place in results]
         vectors += [self._vector(self.spec.compute) for _ in program.summary.results[len(results) :]]
         sweep = self.sweep(program.summary, inputs=gathered + totals, outputs=vectors, is_short=False)
@@ -121,7 +135,8 @@ class _RowTile:
         axis = self.spec.axis
         access = TOTALS[axis] if written else Access.EACH if axis else Access.SAME
         return [
-            Place(Operand(v.operand.dtype, access), v.address, I64(0 if axis else v.operand.pitch)) for v in vectors
+            Place(Operand(v.operand.dtype, access), v.address, I64(0 if axis else v.operand.pitch))
+            for v in vectors
         ]
 
     def _as_vector(self, place: Place, read: bool) -> Place:
@@ -137,12 +152,18 @@ class _RowTile:
         """The first element of each row."""
         builder, kind = self.builder, ir.IntType(8 * source.operand.dtype.itemsize).as_pointer()
         with cgutils.for_range(builder, self.rows) as loop:
-            start, end = (builder.add(p.address, builder.mul(loop.index, p.row_stride)) for p in (source, target))
-            builder.store(builder.load(builder.inttoptr(start, kind), align=1), builder.inttoptr(end, kind), align=1)
+            start, end = (
+                builder.add(p.address, builder.mul(loop.index, p.row_stride)) for p in (source, target)
+            )
+            builder.store(
+                builder.load(builder.inttoptr(start, kind), align=1), builder.inttoptr(end, kind), align=1
+            )
 
     def _memo(self) -> Place:
         builder, compute = self.builder, self.spec.compute
-        row_bytes = builder.and_(builder.add(builder.mul(self.columns, I64(compute.itemsize)), I64(63)), I64(-64))
+        row_bytes = builder.and_(
+            builder.add(builder.mul(self.columns, I64(compute.itemsize)), I64(63)), I64(-64)
+        )
         return Place(Operand(compute), reserve(builder, MEMO_BYTES), row_bytes)
 
     def _to_next_tile(self, place: Place) -> ir.Value:

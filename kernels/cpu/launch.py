@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from ..plan import Axis, Launch, Loop, Planner
-from ..spec import BIT, Operand, Recipe, Spec
+from ..specs import BIT, Operand, Recipe, Spec
 from ..views import View
 from . import copy, entry, kernels, threads
 from .memory import FLUSHING_MODE, IEEE_MODE
 from .sweep import CHAIN, Reach, lanes
 from .target import processor
-from .tiles import BUFFER_BYTES, JOB, NO_SLOT
+from .tiles import BUFFER_BYTES, JOB, NO_SLOT, job_bytes
 
 LARGE_BYTES = 16 * 1024 * 1024
 """From this size a result is streamed past the cache."""
@@ -37,7 +37,9 @@ class CpuPlanner(Planner):
     shortest_row = 8
 
     def prepare(self, loop: Loop) -> Launch:
-        return _launcher(_job(loop, _reach(math.prod(loop.shape) * loop.spec.storage.itemsize)))
+        job = _job(loop, _reach(math.prod(loop.shape) * loop.spec.storage.itemsize))
+        # Most of a job is room for axes that it does not have.
+        return _launcher(job.reshape(1).view(np.uint8)[: job_bytes(len(loop.shape))].copy())
 
     def groups(self, loop: Loop, axis: int) -> int:
         return -(-loop.shape[axis] // _tile(loop)[axis])
@@ -82,13 +84,15 @@ def flat(recipe: Recipe, dtype: np.dtype, inputs: int) -> Launch:
 
 
 def _buffered(loop: Loop) -> list[int]:
-    """The operands whose rows the kernel cannot use where they lie."""
-    return [
-        k
-        for k, (operand, view) in enumerate(zip(loop.spec.operands, loop.views, strict=True))
-        if (loop.shape[0] > 1 and operand.pitch and view.strides[0] != operand.pitch)
-        or (operand.dtype is BIT and any(stride % 8 for stride in view.strides[1:]))
-    ]
+    """The operands whose rows the kernel cannot use where they lie. The planner keeps a map's totals packed."""
+
+    def is_buffered(operand: Operand, view: View) -> bool:
+        if not operand.pitch or (operand.fold is not None and not loop.spec.recipe.rows):
+            return False
+        is_strided = loop.shape[0] > 1 and view.strides[0] != operand.pitch
+        return is_strided or any(stride % operand.address_scale for stride in view.strides[1:])
+
+    return [k for k, buffered in enumerate(map(is_buffered, loop.spec.operands, loop.views)) if buffered]
 
 
 def _tile(loop: Loop) -> tuple[int, int]:

@@ -107,7 +107,9 @@ def as_object(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 @instruction(returns=types.int64)
 def call_c(builder: ir.IRBuilder, function: Any, a: Any, b: Any, c: Any, d: Any) -> ir.Value:
     """Call the C function at an address, whose arguments and result are pointers or integers."""
-    return builder.call(builder.inttoptr(function, ir.FunctionType(I64, [I64] * 4).as_pointer()), [a, b, c, d])
+    return builder.call(
+        builder.inttoptr(function, ir.FunctionType(I64, [I64] * 4).as_pointer()), [a, b, c, d]
+    )
 
 
 @instruction()

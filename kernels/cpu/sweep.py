@@ -15,7 +15,7 @@ from ..graph.rows import Combine
 from ..llvm.intrinsics import Scalars
 from ..llvm.lowering import lower
 from ..llvm.target import I64, Registers
-from ..spec import Access, Operand, Spec
+from ..specs import Access, Operand, Spec
 from .target import Cpu, processor
 
 CHAIN = 64
@@ -94,7 +94,10 @@ class Sweep:
         for slot in (slot for slots in self._running for slot in slots):
             self.builder.store(self._nothing(), slot)
         self._cover(start, stop)
-        return [self._whole.merge_parts(list(map(self.builder.load, slots)), self.combine) for slots in self._running]
+        return [
+            self._whole.merge_parts(list(map(self.builder.load, slots)), self.combine)
+            for slots in self._running
+        ]
 
     def _nothing(self) -> ir.Value:
         # Unlike 0, adding −0 changes nothing, so the compiler can drop it.
@@ -154,7 +157,10 @@ class Sweep:
 
     def _misalignments(self, column: ir.Value) -> Scalars:
         whole = self._whole
-        return [whole.bitwise("urem", self._address(p, column), whole.width * p.operand.pitch) for p in self._stored()]
+        return [
+            whole.bitwise("urem", self._address(p, column), whole.width * p.operand.pitch)
+            for p in self._stored()
+        ]
 
     def _step(self, target: Cpu, column: ir.Value) -> None:
         builder, used = self.builder, self.graph.inputs
@@ -170,7 +176,9 @@ class Sweep:
             if operand.access is Access.ROW_TOTAL:
                 self._add_to_row_total(target, result, next(running))
             elif operand.access is Access.COLUMN_TOTAL:
-                target.store(operand, address, self._with_earlier_rows(target, result, target.load(operand, address)))
+                target.store(
+                    operand, address, self._with_earlier_rows(target, result, target.load(operand, address))
+                )
             else:
                 target.store(operand, address, result)
 

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from ..graph.rows import Combine
 from ..llvm.target import I1, I8, I16, I32, I64, Registers, Target, call, vector
-from ..spec import BIT, Access, Operand, Spec, compute_type
+from ..specs import BIT, Access, Operand, Spec, compute_type
 from .compiler import MACHINE
 
 

@@ -61,6 +61,11 @@ _KERNEL_STRIDES, _COPY_STRIDES = offset(JOB, "kernel_strides"), offset(JOB, "cop
 _reserve_addresses, _reserve_buffer = stack_space(8 * MAX_OPERANDS), stack_space(BUFFER_BYTES)
 
 
+def job_bytes(axes: int) -> int:
+    """How much of a job is in use."""
+    return offset(JOB, "tile_strides") + 8 * MAX_OPERANDS * axes
+
+
 @native(no_cpython_wrapper=True)
 def run_tile(call_address: int, tile: int) -> None:
     call = call_at(call_address)

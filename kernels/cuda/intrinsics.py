@@ -10,7 +10,7 @@ from numba import types
 from ..graph.values import Value
 from ..llvm.intrinsics import Scalars, along_row, instruction, moved, read, write
 from ..llvm.target import I8, I64, call
-from ..spec import Access, Spec
+from ..specs import Access, Spec
 from .target import SHARED, Gpu
 
 

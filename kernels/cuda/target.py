@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from ..graph.values import Value
 from ..llvm.target import I1, I8, I16, I32, I64, Target, call, vector
-from ..spec import BFLOAT16, BIT, Access, Operand, Spec
+from ..specs import BFLOAT16, BIT, Access, Operand, Spec
 
 GLOBAL, SHARED = 1, 3
 """NVVM's address spaces."""

@@ -96,7 +96,9 @@ def split(graph: Graph, inputs: int, per_row: Collection[int] = ()) -> tuple[Row
         Stage(
             _COMBINES[steps[group[0]][0]],
             _cut(steps, [steps[k][2] for k in group], numbered(aliases, inputs)),
-            _cut(steps, [rules.get(k, ~k) for k in group], numbered(parts, 0) | numbered(aliases, len(totals))),
+            _cut(
+                steps, [rules.get(k, ~k) for k in group], numbered(parts, 0) | numbered(aliases, len(totals))
+            ),
         )
         for group in groups
     )
@@ -145,4 +147,6 @@ def keeping(terms: Graph, map: Graph, spare_input: int) -> tuple[Graph, Graph] |
     if not all(marks):
         return None
     (written,), (read,) = marks
-    return terms._replace(results=(*terms.results, written)), _cut(map.steps, map.results, {read: spare_input})
+    return terms._replace(results=(*terms.results, written)), _cut(
+        map.steps, map.results, {read: spare_input}
+    )

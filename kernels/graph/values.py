@@ -22,6 +22,9 @@ CONDITIONS = ("compare", "both", "either", "invert", "truth")
 """The steps that give one."""
 
 _KINDS = dict.fromkeys(CONDITIONS, CONDITION) | {"integer": INTEGER}
+MOST_OPERATIONS = 500
+"""In a user's formula."""
+
 _COMPILED_IN = {0.0, 0.5, 1.0, 2.0, math.inf}
 """The magnitudes that stay constants even in a user's formula, because they simplify its kernel."""
 
@@ -98,6 +101,8 @@ class Builder:
                 kind = operands[1].kind if name == "select" else _KINDS.get(name, REAL)
                 value = Value(self, len(self.steps), detail[1] if name == "input" else kind)
                 self.steps.append(step)
+                if value.position == MOST_OPERATIONS and self.numbers is not None:
+                    raise ValueError(f"this formula has over {MOST_OPERATIONS} operations; simplify it")
             self._positions[step] = value
         return value
 
@@ -107,7 +112,11 @@ class Builder:
     def number(self, x: float, is_regular: bool = False) -> Value:
         assert self.numbers is not None
         self.numbers.append(x)
-        return self.record("number", (len(self.numbers) - 1, is_regular))
+        return self.given(len(self.numbers) - 1, is_regular)
+
+    def given(self, k: int, is_regular: bool = False) -> Value:
+        """The run-time number at that place."""
+        return self.record("number", (k, is_regular))
 
     def constant(self, x: float) -> Value:
         return self.record("constant", x.hex())
@@ -280,7 +289,9 @@ class Value:
     __lt__, __gt__ = _operators("less")
     __le__, __ge__ = _operators("less_equal")
     __eq__, __ne__ = _operators("equal")[0], _operators("not_equal")[0]  # type: ignore[assignment]
-    __neg__, __pos__, __abs__, __invert__ = map(UFUNCS.__getitem__, ("negative", "positive", "absolute", "invert"))
+    __neg__, __pos__, __abs__, __invert__ = map(
+        UFUNCS.__getitem__, ("negative", "positive", "absolute", "invert")
+    )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Value:
         if ufunc.__name__ not in UFUNCS:

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import from_dtype, types
 from numba.extending import intrinsic
 
-from ..spec import Spec
+from ..specs import Spec
 from .target import I64
 
 Scalars = Sequence[ir.Value]

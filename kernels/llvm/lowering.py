@@ -34,7 +34,9 @@ def lower(
             elif not operands:
                 values[position] = [_leaf(target, name, detail, numbers)] * target.parts
             else:
-                apply = functools.partial(getattr(target, name), **{} if detail is None else {"detail": detail})
+                apply = functools.partial(
+                    getattr(target, name), **{} if detail is None else {"detail": detail}
+                )
                 values[position] = list(map(apply, *(values[k] for k in operands)))
         return [values[position] for position in roots]
 

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from ..graph.rows import Combine
 from ..graph.values import Machine
-from ..spec import BFLOAT16, Operand, Spec
+from ..specs import BFLOAT16, Operand, Spec
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 
@@ -162,7 +162,9 @@ class Target(abc.ABC):
 
     def _decode_integer(self, bits: ir.Value, dtype: np.dtype) -> ir.Value:
         if dtype.itemsize < 8:
-            return (self.builder.sext if dtype.kind == "i" else self.builder.zext)(bits, self.register(self.index))
+            return (self.builder.sext if dtype.kind == "i" else self.builder.zext)(
+                bits, self.register(self.index)
+            )
         if dtype.kind == "i":
             return bits
         # Wrapped around, a huge label could pass for ignore_index.

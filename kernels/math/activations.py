@@ -156,7 +156,9 @@ _CUBIC = Fraction("0.044715") * _LINEAR
 def _plain_gelu(x: Value, *, approximate: str) -> Value:
     if approximate == "none":
         return x * (0.5 * erfc(x * -math.sqrt(0.5)))
-    return x * sigmoid.value(x * (1.702 if approximate == "sigmoid" else float(_LINEAR) + float(_CUBIC) * (x * x)))
+    return x * sigmoid.value(
+        x * (1.702 if approximate == "sigmoid" else float(_LINEAR) + float(_CUBIC) * (x * x))
+    )
 
 
 def _exp_of_cubic(x: Value) -> Value:

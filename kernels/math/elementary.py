@@ -44,7 +44,9 @@ def polynomial(x: Value, fits: Mapping[int, Sequence[float]]) -> Value:
 
 def horner(x: Value, terms: Sequence[Real]) -> Value:
     """The polynomial with these coefficients, constant term first."""
-    return functools.reduce(lambda result, term: fma(result, x, term), terms[-2::-1], x.builder.lift(terms[-1]))
+    return functools.reduce(
+        lambda result, term: fma(result, x, term), terms[-2::-1], x.builder.lift(terms[-1])
+    )
 
 
 def _pushes_out_fraction(like: Value) -> float:
@@ -236,7 +238,9 @@ def power(base: Value, exponent: Value) -> Value:
     is_whole = exponent == nearest_integer(exponent)
     below_zero = where(is_whole, where(_is_odd(exponent), -magnitude, magnitude), math.nan)
     is_usual = (abs(exponent) < 1000) & (abs(base) < math.inf) & ((base != 0) | (exponent > 0))
-    return where_rarely(~is_usual, library(base, exponent, detail="pow"), where(base < 0, below_zero, magnitude))
+    return where_rarely(
+        ~is_usual, library(base, exponent, detail="pow"), where(base < 0, below_zero, magnitude)
+    )
 
 
 # Angles

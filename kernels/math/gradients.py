@@ -29,7 +29,9 @@ class Formula(NamedTuple):
 
     def partial(self, wrt: int) -> Graph:
         """One partial derivative: what `backward` gives for a dy of ones."""
-        return trace(lambda *xs: [chain(xs[0], self._slope(wrt, xs), 1.0, self.guarded)], [REAL] * self.inputs)
+        return trace(
+            lambda *xs: [chain(xs[0], self._slope(wrt, xs), 1.0, self.guarded)], [REAL] * self.inputs
+        )
 
     def backward(self) -> Graph:
         """From the inputs and dy to a term of each gradient."""
@@ -53,7 +55,7 @@ class Formula(NamedTuple):
         """From dy and the masks to a term of each gradient."""
 
         def gradients(dy: Value, passes: Value, blocked: Value | None = None) -> list[Value]:
-            leaked = 0 if self.leak is None else scaled(dy.builder.record("number", (self.leak, False)), dy)
+            leaked = 0 if self.leak is None else scaled(dy.builder.given(self.leak), dy)
             return self.inputs * [where(passes, dy, leaked if blocked is None else where(blocked, 0, leaked))]
 
         return trace(gradients, [REAL] + [CONDITION] * self.masks)

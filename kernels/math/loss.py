@@ -21,7 +21,12 @@ def read_label(label: Value, classes: Value, ignore_index: Value, weights: Value
     column = where(is_valid, label, 0)
     counted = where(is_valid & ~is_ignored, 1 if weights is None else take(weights, column), 0)
     is_invalid = ~(is_valid | is_ignored)
-    return [where(is_ignored, IGNORED, column), where(is_invalid, math.nan, counted), counted, where(is_invalid, 1, 0)]
+    return [
+        where(is_ignored, IGNORED, column),
+        where(is_invalid, math.nan, counted),
+        counted,
+        where(is_invalid, 1, 0),
+    ]
 
 
 def divided(x: Real, divisor: Value) -> Value:
@@ -75,7 +80,11 @@ class Loss(NamedTuple):
     def gradient(self, totals: Totals, dy: Real, own_weight: Value | None = None) -> Value:
         if own_weight is None:
             own_weight = weight(self._capped(self.logit), totals.peak, 1.0)
-        label_weight, on_label, beside = weight(totals.picked, totals.peak, 1.0), self._on_label(), totals.smoothed
+        label_weight, on_label, beside = (
+            weight(totals.picked, totals.peak, 1.0),
+            self._on_label(),
+            totals.smoothed,
+        )
         share = dy / (totals.others + label_weight)
         if self.z_loss is not None:
             beside += 2 * self.z_loss * self.importance * (totals.peak + self._log_total(totals))
@@ -89,7 +98,11 @@ class Loss(NamedTuple):
         return where((self.label == IGNORED) | is_masked, 0, dx)
 
     def _capped(self, z: Value) -> Value:
-        return z if self.softcap is None else where(z == -math.inf, z, self.softcap * tanh(z * (1 / self.softcap)))
+        return (
+            z
+            if self.softcap is None
+            else where(z == -math.inf, z, self.softcap * tanh(z * (1 / self.softcap)))
+        )
 
     def _on_label(self) -> Value:
         """The target's mass on the label itself."""

@@ -123,7 +123,9 @@ def log_softmax_backward(x: Value, dy: Value, scale: Real) -> Value:
     (ties, rest), (peak_dy, rest_dy) = row.ties_and_rest(), row.apart(dy, dy, lambda total: total)
     share = 1 / (ties + rest)
     winner = where(share > _CONFIDENT, row.peak, math.nan)
-    dx = where(x == winner, fma(peak_dy, rest, -rest_dy) * share, fma(row.weight, -(peak_dy + rest_dy) * share, dy))
+    dx = where(
+        x == winner, fma(peak_dy, rest, -rest_dy) * share, fma(row.weight, -(peak_dy + rest_dy) * share, dy)
+    )
     return where((row.peak == -math.inf) & ~is_nan(rest), 0, scale * dx)
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuact.backend import Array, Backend
-from gpuact.kernels.plan import Launcher
-from gpuact.kernels.spec import BFLOAT16, FLOAT32
+from gpuact.kernels.plan import Allocate, Launch, Planner
+from gpuact.kernels.specs import BFLOAT16, FLOAT32
+from gpuact.kernels.views import Shape
+from gpuact.runtime.backend import BACKENDS, Array, Backend
 
 try:
     import cupy
@@ -27,7 +28,7 @@ from gpuact.kernels.cuda import launch as cuda_launch
 
 
 class Device(Backend):
-    library, most_rows = cupy, 2**22
+    library = cupy
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -35,27 +36,42 @@ class Device(Backend):
     def __str__(self) -> str:
         return f"on GPU {self.index}"
 
+    def key(self, arrays: Sequence[Array]) -> tuple[Any, ...] | None:
+        key: tuple[Any, ...] = (self,)
+        for x in arrays:
+            if x is None:
+                key += (None,)
+            elif type(x) is cupy.ndarray and x.data.device_id == self.index:
+                key += x.dtype, x.shape, x.strides, x.data.ptr % 16
+            else:
+                return None
+        return key
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def misalignment(self, array: Array) -> int:
+        return array.data.ptr % 16
+
+    def buffers(self, arrays: Sequence[Array]) -> tuple[Any, ...]:
+        return (*[0 if x is None else x.data.ptr for x in arrays], cupy.cuda.get_current_stream().ptr)
+
+    def planner(self, allocate: Allocate, launch: Callable[[Launch], None], misalignments: Shape) -> Planner:
+        return cuda_launch.CudaPlanner(allocate, launch, self.index, misalignments)
+
     def as_current(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if cupy.cuda.runtime.getDevice() == self.index:
             return function(*arguments)
         with cupy.cuda.Device(self.index):
             return function(*arguments)
 
-    def launcher(self, arrays: Sequence[Array]) -> Launcher:
-        alignment = 16
-        for array in arrays:
-            if array.data.ptr % 16:
-                alignment = min(alignment, 1 if array.data.ptr % array.itemsize else 8)
-        return cuda_launch.launcher(self.index, alignment)
-
-    def address(self, array: Array) -> int:
-        return array.data.ptr
-
     def matmul_type(self, dtype: np.dtype) -> np.dtype:
         return FLOAT32 if dtype == BFLOAT16 and cuda_launch.capability_of(self.index) < (8, 0) else dtype
 
 
 device = functools.cache(Device)
+
+BACKENDS[cupy.ndarray] = lambda array: device(array.data.device_id)
 
 
 def adopt(array: Any) -> tuple[Device, Array]:
@@ -66,7 +82,7 @@ def adopt(array: Any) -> tuple[Device, Array]:
                 array = cupy.from_dlpack(array)
         else:
             array = _from_interface(array)
-    return device(array.device.id), array
+    return device(array.device.id), array if type(array) is cupy.ndarray else array.view(type=cupy.ndarray)
 
 
 def _from_interface(owner: Any) -> Array:

@@ -1,0 +1,177 @@
+"""The methods that every op has, each planned from the op's rule. All checks on layouts are made here."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpuact.kernels.specs import BIT, FLOAT32, NATIVE_FLOATS
+from gpuact.kernels.views import View
+from gpuact.runtime import overlap
+from gpuact.runtime.program import Layout, Plan
+from gpuact.runtime.rule import DY, RESULT, Dtypes, Input, Kept, Rule, require_shape
+
+_KINDS = {Dtypes.INTEGER: ("iu", "pass integers"), Dtypes.BOOLEAN: ("b", "pass booleans, where True keeps")}
+
+
+class Method(abc.ABC):
+    name: str
+    places = 1
+    """How many results `out` has a place for."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule, self.inputs = rule, rule.inputs
+
+    def result(self, views: Sequence[View]) -> Layout:
+        """The forward result for these inputs, which it checks. They may be followed by dy."""
+        inputs = views[: len(self.rule.inputs)]
+        for spec, view in zip(self.rule.inputs, inputs, strict=True):
+            if view is not None:
+                require_dtype(spec, view.dtype, self.rule.inputs[0].name, inputs[0].dtype)  # type: ignore[arg-type]
+        return self.rule.result(*inputs)
+
+    @abc.abstractmethod
+    def layouts(self, views: Sequence[View]) -> list[Layout | None]:
+        """Check the inputs, and describe the results."""
+
+    @abc.abstractmethod
+    def plan(self, plan: Plan, views: Sequence[View], results: list[View]) -> list[View]:
+        """Fill the results, and return all that the call gives back."""
+
+
+class Forward(Method):
+    name = "forward"
+
+    def layouts(self, views: Sequence[View]) -> list[Layout | None]:
+        return [self.result(views)]
+
+    def plan(self, plan: Plan, views: Sequence[View], results: list[View]) -> list[View]:
+        self.rule.forward(plan, *results, *views)
+        return results
+
+
+class Backward(Method):
+    name = "backward"
+
+    def __init__(self, rule: Rule) -> None:
+        super().__init__(rule)
+        self.inputs, self.places = (*rule.inputs, DY), sum(spec.has_gradient for spec in rule.inputs)
+
+    def layouts(self, views: Sequence[View]) -> list[Layout | None]:
+        _require_dy(views[-1], self.result(views))
+        return _gradients(self.rule, views)
+
+    def plan(self, plan: Plan, views: Sequence[View], results: list[View]) -> list[View]:
+        self.rule.backward(plan, results, *views)
+        return results
+
+
+class ValueAndGrad(Method):
+    """Its results are the gradient, which `out` is for, and then the value."""
+
+    name = "value_and_grad"
+
+    def layouts(self, views: Sequence[View]) -> list[Layout | None]:
+        return [Layout.like(views[0]), self.result(views)]
+
+    def plan(self, plan: Plan, views: Sequence[View], results: list[View]) -> list[View]:
+        self.rule.value_and_grad(plan, results[1], results[0], *views)
+        return results
+
+
+class Vjp(Forward):
+    """Its results are the output and then what is kept."""
+
+    name = "vjp"
+
+    def plan(self, plan: Plan, views: Sequence[View], results: list[View]) -> list[View]:
+        (y,), keeps = results, self.rule.keeps(plan.backend, *views)
+        inputs = [plan.preserved(view) if k in keeps else view for k, view in enumerate(views)]
+        kept = [
+            plan.new(item) if isinstance(item, Layout) else y if item == RESULT else inputs[item]
+            for item in keeps
+        ]
+        self.rule.forward_keeping(plan, y, kept, *inputs)
+        return [y, *kept]
+
+
+class Pullback(Method):
+    """The way back from a `Vjp` on inputs like `originals`. It takes what was kept, then dy."""
+
+    name = "pullback"
+
+    def __init__(self, rule: Rule, originals: Sequence[View], keeps: Sequence[Kept]) -> None:
+        super().__init__(rule)
+        self._result, self._gradients = rule.result(*originals), _gradients(rule, originals)
+        known = {k: view and Layout.like(view) for k, view in enumerate(originals)} | {RESULT: self._result}
+        self._kept = [item if isinstance(item, Layout) else known[item] for item in keeps]
+        names = [rule.inputs[k].name if k in range(len(originals)) else "the output" for k in keeps]
+        self.inputs = (*(Input(name, is_optional=True) for name in names), DY)
+        self.places = len(self._gradients)
+
+    def result(self, views: Sequence[View]) -> Layout:
+        return self._result
+
+    def layouts(self, views: Sequence[View]) -> list[Layout | None]:
+        for spec, view, layout in zip(self.inputs, views, self._kept, strict=False):
+            if layout and Layout.like(view)[:2] != layout.stored[:2]:
+                raise ValueError(
+                    f"{spec.name} had shape {layout.stored.shape} and dtype {layout.stored.dtype} in the forward "
+                    f"call, but now has {view.shape} and {view.dtype}; leave it unchanged until the pullback has run"
+                )
+            if layout and layout.dtype is BIT and not view.is_in_c_order:
+                raise ValueError("a pullback's mask is no longer contiguous")
+        _require_dy(views[-1], self._result)
+        return self._gradients
+
+    def plan(self, plan: Plan, views: Sequence[View], results: list[View]) -> list[View]:
+        pairs = zip(self._kept, views, strict=False)
+        kept = [layout.at(view.slot) if layout and layout.dtype is BIT else view for layout, view in pairs]
+        self.rule.pullback(plan, results, *kept, views[-1])
+        return results
+
+
+METHODS = {method.name: method for method in (Forward, Backward, Vjp, ValueAndGrad)}
+
+
+def _gradients(rule: Rule, views: Sequence[View]) -> list[Layout | None]:
+    return [
+        view and Layout.like(view)
+        for spec, view in zip(rule.inputs, views, strict=False)
+        if spec.has_gradient
+    ]
+
+
+def _require_dy(dy: View, result: Layout) -> None:
+    require_dtype(DY, dy.dtype, "the output", result.dtype)  # type: ignore[arg-type]
+    require_shape("dy", dy, "the output", result.shape)
+
+
+def require_dtype(spec: Input, dtype: np.dtype, other: str, other_dtype: np.dtype) -> None:
+    if spec.dtypes in _KINDS:
+        kinds, advice = _KINDS[spec.dtypes]
+        if dtype.kind not in kinds:
+            raise TypeError(f"{spec.name} has dtype {dtype}; {advice}")
+    elif dtype.type not in NATIVE_FLOATS:
+        raise TypeError(
+            f"{spec.name} has dtype {dtype}; use float16, bfloat16, float32 or float64, "
+            "for example with .astype(np.float32)"
+        )
+    elif dtype.type is not other_dtype.type:
+        may_widen = spec.dtypes is Dtypes.SAME_OR_FLOAT32 and other_dtype.itemsize == 2
+        if not (may_widen and dtype.type is FLOAT32.type):
+            raise TypeError(
+                f"{spec.name} has dtype {dtype} but {other} has {other_dtype}; convert one with .astype()"
+            )
+
+
+def require_place(name: str, out: View, layout: Layout | None) -> None:
+    """Refuse an `out` that cannot hold that result."""
+    if layout is None:
+        raise ValueError(f"{name} is for the gradient of an input that is None; pass None there too")
+    require_dtype(Input(name), out.dtype, "the result", layout.dtype)  # type: ignore[arg-type]
+    require_shape(name, out, "the result", layout.shape)
+    if overlap.overlaps_itself(out.shape, out.strides, out.dtype.itemsize):
+        raise ValueError(f"{name} overlaps itself, as a broadcast view does; pass a copy of it")

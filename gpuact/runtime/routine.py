@@ -1,0 +1,184 @@
+"""The one route from checked kinds of array to kernels: find the program for their layouts, and run it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuact.kernels.cpu import entry
+from gpuact.kernels.cpu.launch import flat_job
+from gpuact.kernels.plan import Launch
+from gpuact.kernels.specs import FLOATS
+from gpuact.kernels.views import View
+from gpuact.runtime import methods, overlap
+from gpuact.runtime.backend import Array, Backend
+from gpuact.runtime.host import HOST
+from gpuact.runtime.methods import Method
+from gpuact.runtime.program import Layout, Plan, Program
+from gpuact.runtime.rule import Rule
+
+_MOST_PROGRAMS = 512
+
+
+class Way(NamedTuple):
+    """The way back from a vjp."""
+
+    routine: Routine
+    nbytes: int
+    """Of what is kept beyond the inputs."""
+
+
+class Routine:
+    """One method of one rule, with its programs."""
+
+    def __init__(self, method: Method) -> None:
+        self.method, self.flat_recipe = method, method.rule.flat(method.name)
+        self.shortcut = entry.Shortcut() if self.flat_recipe else None
+        self._programs: dict[Any, tuple[Program, Way | None]] = {}
+        self._reaches: dict[Any, list[tuple[int, int, int, int]]] = {}
+        self._flat_launches: dict[Any, Launch | None] = {}
+
+    def run(
+        self, backend: Backend, numbers: np.ndarray, inputs: tuple[Array, ...], outs: tuple[Array, ...] = ()
+    ) -> tuple[list[Array], Way | None] | None:
+        """The results and, for a vjp, the way back; None if any array is not one of this backend's.
+
+        `outs` is empty, or has an array or None for each of the method's places.
+        """
+        arrays = inputs + outs
+        for out in outs:
+            if out is not None and backend.key((out,)) and backend.is_read_only(out):
+                raise ValueError(
+                    f"{self._out_name(inputs, outs, out)} is read-only; pass an array that can be written"
+                )
+        if self.flat_recipe and (size := backend.flat_size(arrays)):
+            if results := backend.as_current(self._run_flat, backend, numbers, inputs, outs, size):
+                return results, None
+        if (key := backend.key(arrays)) is None:
+            return None
+        if outs:
+            key += (self._distances(backend, key, arrays, len(inputs)),)
+        if (found := self._programs.get(key)) is None:
+            found = backend.as_current(self._plan, backend, inputs, outs, key[-1] if outs else ())
+            _remember(self._programs, key, found)
+        return backend.as_current(found[0].run, numbers, arrays), found[1]
+
+    def _distances(
+        self, backend: Backend, key: Any, arrays: tuple[Array, ...], inputs: int
+    ) -> tuple[tuple[int, int, int], ...]:
+        """For each array and `out` whose extents meet: their slots, and the distance from the first."""
+        if (reaches := self._reaches.get(key)) is None:
+            views = [backend.view(array, slot) for slot, array in enumerate(arrays) if array is not None]
+            pairs = [(a, b) for b in views if b.slot >= inputs for a in views if a.slot < b.slot]  # type: ignore[operator]
+            _remember(
+                self._reaches, key, reaches := [(a.slot, b.slot, *overlap.reach(a, b)) for a, b in pairs]
+            )
+        starts = [0 if array is None else backend.address(array) for array in arrays]
+        return tuple(
+            [
+                (a, b, starts[b] - starts[a])
+                for a, b, low, high in reaches
+                if low < starts[b] - starts[a] < high
+            ]
+        )
+
+    def _plan(
+        self,
+        backend: Backend,
+        inputs: tuple[Array, ...],
+        outs: tuple[Array, ...],
+        distances: Sequence[tuple[int, int, int]],
+    ) -> tuple[Program, Way | None]:
+        method, arrays = self.method, inputs + outs
+        for spec, array in zip(method.inputs, inputs, strict=True):
+            if array is None and not spec.is_optional:
+                raise TypeError(f"{spec.name} is None; pass an array")
+        views: list[Any] = [
+            None if array is None else backend.view(array, slot) for slot, array in enumerate(arrays)
+        ]
+        given, places = views[: len(inputs)], [view for view in views[len(inputs) :] if view]
+        misalignments = tuple([0 if array is None else backend.misalignment(array) for array in arrays])
+        plan = Plan(backend, misalignments, places, {(a, b): distance for a, b, distance in distances})
+        layouts, results = method.layouts(given), []
+        for k, layout in enumerate(layouts):
+            if k < len(outs) and outs[k] is not None:
+                methods.require_place(self._out_name(inputs, outs, outs[k]), views[len(inputs) + k], layout)
+                results.append(views[len(inputs) + k])
+            else:
+                results.append(layout and plan.new(layout))
+        if any(plan.overlaps(a, b) for a in places for b in places):
+            raise ValueError("two arrays in out overlap; give each result its own memory")
+        returned = method.plan(plan, given, results)
+        plan.program.results.extend(view and view.slot for view in returned)  # type: ignore[misc]
+        if backend is HOST and self.shortcut and _suits_shortcut(given):
+            dtype = given[0].dtype
+            self.shortcut.add(FLOATS.index(dtype), dtype, flat_job(self.flat_recipe, dtype, len(given)))
+        if not isinstance(method, methods.Vjp):
+            return plan.program, None
+        extra = [view for view in returned[1:] if view and view not in given]
+        nbytes = sum(Layout.like(view).nbytes for view in extra)
+        return plan.program, Way(pullback_routine(method.rule, backend, tuple(given)), nbytes)
+
+    def _out_name(self, inputs: tuple[Array, ...], outs: tuple[Array, ...], out: Array) -> str:
+        if len(outs) > 1:
+            return f"out[{[place is out for place in outs].index(True)}]"
+        names = [spec.name for spec, array in zip(self.method.inputs, inputs, strict=True) if array is out]
+        return f"{names[-1]}, which is written," if names else "out"
+
+    def _run_flat(
+        self,
+        backend: Backend,
+        numbers: np.ndarray,
+        inputs: tuple[Array, ...],
+        outs: tuple[Array, ...],
+        size: int,
+    ) -> list[Array] | None:
+        first = inputs[0]
+        if (launch := self._flat_launches.get((backend, first.dtype))) is None:
+            if (dtype := backend.view(first, 0).dtype) not in FLOATS:
+                return None
+            launch = backend.flat(self.flat_recipe, dtype, len(inputs))  # type: ignore[arg-type]
+            self._flat_launches[backend, first.dtype] = launch
+        results = outs or [backend.empty_like(first) for _ in range(self.method.places)]
+        buffers = backend.buffers((*inputs, *results))
+        for k in range(len(inputs), len(inputs) + len(outs)):
+            for earlier in range(k):
+                distance = abs(buffers[k] - buffers[earlier])
+                if distance < size * first.itemsize and (distance or earlier >= len(inputs)):
+                    return None
+        launch(numbers, (*buffers, size))
+        return list(results)
+
+
+def _suits_shortcut(views: list[View]) -> bool:
+    first = views[0]
+    is_alike = all(view[:3] == first[:3] for view in views) and first.dtype in FLOATS
+    is_packed = first.over(first.ndim).strides == Layout.like(first).at(0).over(first.ndim).strides
+    return is_alike and is_packed and 0 < first.size * first.dtype.itemsize < entry.FAR_BYTES
+
+
+def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(cache) >= _MOST_PROGRAMS:
+        cache.clear()
+    cache[key] = value
+
+
+class _Routines(dict[str, Routine]):
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+
+    def __missing__(self, name: str) -> Routine:
+        return self.setdefault(name, Routine(methods.METHODS[name](self._rule)))
+
+
+routines: Callable[[Rule], dict[str, Routine]] = functools.lru_cache(maxsize=512)(_Routines)
+"""A rule's routines, by the name of the method."""
+
+
+@functools.lru_cache(maxsize=512)
+def pullback_routine(rule: Rule, backend: Backend, originals: tuple[View, ...]) -> Routine:
+    """The way back from a vjp on inputs with these layouts. It takes what was kept, then dy."""
+    return Routine(methods.Pullback(rule, originals, rule.keeps(backend, *originals)))
