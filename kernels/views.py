@@ -38,7 +38,7 @@ class View(NamedTuple):
     def is_in_c_order(self) -> bool:
         """Whether it is packed, with its last axis innermost."""
         packed = dense_strides(self.shape, c_order(self.ndim), self.dtype.itemsize)
-        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, packed, strict=True))
+        return not self.size or all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, packed, strict=True))
 
     def over(self, ndim: int) -> View:
         """With leading axes added up to `ndim`, and no stride along any axis of length 1."""

@@ -14,12 +14,15 @@ from tests.arrays import assert_identical, normal, normals
 from tests.op_table import PUBLIC_OPS, each_row
 
 SIGNATURES = {
-    "softmax": "x, *, axis=-1",
-    "log_softmax": "x, *, axis=-1",
+    "softmax": "x, *, axis=-1, scale=1.0, where=None, causal=False",
+    "log_softmax": "x, *, axis=-1, scale=1.0, where=None, causal=False",
+    "logsumexp": "x, *, axis=-1, keepdims=False",
+    "cross_entropy": "logits, labels, *, axis=-1, reduction='mean', ignore_index=-100, weight=None, "
+    "label_smoothing=0.0, softcap=None, z_loss=0.0",
     "prelu": "x, weight, *, axis=-1",
     "bias_act": "x, bias, *, activation, axis=-1",
     "gated": "gate, up, *, activation",
-    "glu": "x, *, axis=-1",
+    "glu": "x, *, axis=-1, activation='sigmoid', gate='second'",
     "dense": "x, w, b=None, *, activation",
 }
 BOUND_FORMS = {

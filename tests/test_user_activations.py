@@ -177,14 +177,14 @@ def test_redefining_takes_effect_at_once(backend):
         pytest.param(lambda x: max(x, 0), "where|maximum", id="max"),
         pytest.param(lambda x: np.where(0 < x < 1, x, 0), "&|where", id="chained comparison"),
         pytest.param(lambda x: math.exp(x), r"np\.|NumPy", id="math"),
-        pytest.param(lambda x: np.arctan(x), "arctan", id="another ufunc"),
+        pytest.param(lambda x: np.arccos(x), "arccos", id="another ufunc"),
         pytest.param(lambda x: x - np.mean(x), "mean", id="reduction"),
         pytest.param(lambda x: x - x.max(), "max", id="method"),
         pytest.param(lambda x: x[0], "exp", id="indexing"),
         pytest.param(lambda x: x * np.ones(3), "array", id="array constant"),
         pytest.param(lambda x: ga.softmax(x), "softmax", id="softmax"),
         pytest.param(lambda x: None, "result", id="no result"),
-        pytest.param(lambda x, beta: beta * x, "keyword", id="positional parameter"),
+        pytest.param(lambda x, beta=1.0: beta * x, "keyword", id="positional parameter"),
     ],
 )
 def test_anything_else_says_what_to_write(formula, advice):

@@ -69,7 +69,7 @@ class CrossEntropy(Rule):
     inputs = (
         Input("logits"),
         Input("labels", Dtypes.INTEGER, has_gradient=False),
-        Input("weight", Dtypes.SAME_OR_FLOAT32, has_gradient=False, is_optional=True, is_keyword=True),
+        Input("weight", Dtypes.SAME_OR_FLOAT32, has_gradient=False, is_optional=True, follows="ignore_index"),
     )
     takes_number_as_dy = True
 

@@ -256,10 +256,13 @@ class Op:
             for spec in specs
             if not spec.is_keyword
         ]
-        keywords = self._params | {spec.name: None for spec in specs if spec.is_keyword} | {"out": None}
-        return inspect.Signature(
-            positional + [kind(k, kind.KEYWORD_ONLY, default=v) for k, v in keywords.items()]
-        )
+        keywords = {}
+        for name, value in self._params.items():
+            declared = self.declaration.parameters[name].default
+            keywords[name] = declared if isinstance(declared, str) and value == self._defaults[name] else value
+            keywords |= {spec.name: None for spec in specs if spec.follows == name}
+        named = [kind(k, kind.KEYWORD_ONLY, default=v) for k, v in (keywords | {"out": None}).items()]
+        return inspect.Signature(positional + named)
 
 
 class InPlaceOp(Op):

@@ -25,7 +25,7 @@ from gpuact.runtime.backend import Backend
 from gpuact.runtime.program import Layout, Plan
 from gpuact.runtime.rule import RESULT, Dtypes, Input, Kept, Rule, require_axis, require_shape
 
-_WHERE = Input("where", Dtypes.BOOLEAN, has_gradient=False, is_optional=True, is_keyword=True)
+_WHERE = Input("where", Dtypes.BOOLEAN, has_gradient=False, is_optional=True, follows="scale")
 
 
 @functools.lru_cache(maxsize=256)

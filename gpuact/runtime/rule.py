@@ -32,7 +32,12 @@ class Input(NamedTuple):
     dtypes: Dtypes = Dtypes.SAME
     has_gradient: bool = True
     is_optional: bool = False
-    is_keyword: bool = False
+    follows: str | None = None
+    """If it is given by keyword: the parameter that it follows in the signature."""
+
+    @property
+    def is_keyword(self) -> bool:
+        return self.follows is not None
 
 
 DY = Input("dy", Dtypes.RESULT, has_gradient=False)

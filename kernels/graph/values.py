@@ -60,6 +60,7 @@ class Function:
     """From the operands to the partial derivative for each: see `derivative`."""
 
     def __post_init__(self) -> None:
+        assert self.name not in FUNCTIONS, f"two functions are named {self.name}"
         FUNCTIONS[self.name] = self
 
     def __call__(self, *operands: Real, detail: Any = None) -> Value:

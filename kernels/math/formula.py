@@ -58,10 +58,8 @@ class BuiltIn:
 
     def __post_init__(self) -> None:
         self.name = self.curve.__name__
-        self._value = Function(self.name, functools.partial(self._body, 0), self._value_partials)
-        self._slope = Function(
-            f"{self.name}_derivative", functools.partial(self._body, 1), self._slope_partials
-        )
+        self._value = Function(f"{self.name}.value", functools.partial(self._body, 0), self._value_partials)
+        self._slope = Function(f"{self.name}.slope", functools.partial(self._body, 1), self._slope_partials)
 
     def __call__(self, x: Value, **params: Any) -> Curve:
         operands, detail = self._step(params)
