@@ -1,6 +1,6 @@
 """A call on familiar layouts replays a script. It must not remember anything else about the first call."""
 
-import threading
+import time
 import tracemalloc
 
 import numpy as np
@@ -73,9 +73,9 @@ def test_recycled_memory_is_given_back(large):
     try:
         for length in range(6):
             ga.identity(large[length % 2 :])
-        for thread in threading.enumerate():
-            if isinstance(thread, threading.Timer):
-                thread.join()
+        deadline = time.monotonic() + 30
+        while tracemalloc.get_traced_memory()[0] >= large.nbytes / 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
         assert tracemalloc.get_traced_memory()[0] < large.nbytes / 2
     finally:
         tracemalloc.stop()

@@ -259,7 +259,9 @@ class Op:
         keywords = {}
         for name, value in self._params.items():
             declared = self.declaration.parameters[name].default
-            keywords[name] = declared if isinstance(declared, str) and value == self._defaults[name] else value
+            keywords[name] = (
+                declared if isinstance(declared, str) and value == self._defaults[name] else value
+            )
             keywords |= {spec.name: None for spec in specs if spec.follows == name}
         named = [kind(k, kind.KEYWORD_ONLY, default=v) for k, v in (keywords | {"out": None}).items()]
         return inspect.Signature(positional + named)

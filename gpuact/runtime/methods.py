@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,13 @@ class Method(abc.ABC):
 
     def __init__(self, rule: Rule) -> None:
         self.rule, self.inputs = rule, rule.inputs
+        self.has_options = any(spec.is_optional for spec in rule.inputs)
+
+    def present(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """Without the optional inputs that are absent."""
+        return tuple(
+            [x for spec, x in zip(self.inputs, values, strict=True) if x is not None or not spec.is_optional]
+        )
 
     def result(self, views: Sequence[View]) -> Layout:
         """The forward result for these inputs, which it checks. They may be followed by dy."""

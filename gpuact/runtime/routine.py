@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuact.kernels.cpu import entry
-from gpuact.kernels.cpu.launch import flat_job
+from gpuact.kernels.cpu.launch import CpuLaunch, flat_job
 from gpuact.kernels.plan import Launch
 from gpuact.kernels.specs import FLOATS
 from gpuact.kernels.views import View
@@ -36,7 +36,7 @@ class Routine:
 
     def __init__(self, method: Method) -> None:
         self.method, self.flat_recipe = method, method.rule.flat(method.name)
-        self.shortcut = entry.Shortcut() if self.flat_recipe else None
+        self.shortcut = entry.Shortcut() if method.name in ("forward", "backward") else None
         self._programs: dict[Any, tuple[Program, Way | None]] = {}
         self._reaches: dict[Any, list[tuple[int, int, int, int]]] = {}
         self._flat_launches: dict[Any, Launch | None] = {}
@@ -113,14 +113,31 @@ class Routine:
             raise ValueError("two arrays in out overlap; give each result its own memory")
         returned = method.plan(plan, given, results)
         plan.program.results.extend(view and view.slot for view in returned)  # type: ignore[misc]
-        if backend is HOST and self.shortcut and _suits_shortcut(given):
-            dtype = given[0].dtype
-            self.shortcut.add(FLOATS.index(dtype), dtype, flat_job(self.flat_recipe, dtype, len(given)))
+        if backend is HOST and self.shortcut:
+            self._offer_shortcut(plan.program, [view for view in given if view], results)
         if not isinstance(method, methods.Vjp):
             return plan.program, None
         extra = [view for view in returned[1:] if view and view not in given]
         nbytes = sum(Layout.like(view).nbytes for view in extra)
         return plan.program, Way(pullback_routine(method.rule, backend, tuple(given)), nbytes)
+
+    def _offer_shortcut(self, program: Program, inputs: list[View], results: list[View]) -> None:
+        """Hand a program over to compiled code if it is one launch on arrays that are alike and contiguous."""
+        first, views = inputs[0], inputs + results
+        if not all(view and view[:3] == first[:3] for view in views) or first.dtype not in FLOATS:
+            return
+        is_packed = first.over(first.ndim) == Layout.like(first).at(first.slot).over(first.ndim)
+        if not (self.shortcut and is_packed and 0 < first.size * first.dtype.itemsize < entry.FAR_BYTES):
+            return
+        counts, (launch, *others) = (len(inputs), len(results)), [step for step, _ in program.steps]
+        if self.flat_recipe:
+            self.shortcut.add(
+                flat_job(self.flat_recipe, first.dtype, len(inputs)), first.dtype, None, *counts
+            )
+        elif isinstance(launch, CpuLaunch) and not others and first.is_in_c_order:
+            self.shortcut.add(
+                launch.job_for([view.slot for view in views]), first.dtype, first.shape, *counts
+            )
 
     def _out_name(self, inputs: tuple[Array, ...], outs: tuple[Array, ...], out: Array) -> str:
         if len(outs) > 1:
@@ -151,13 +168,6 @@ class Routine:
                     return None
         launch(numbers, (*buffers, size))
         return list(results)
-
-
-def _suits_shortcut(views: list[View]) -> bool:
-    first = views[0]
-    is_alike = all(view[:3] == first[:3] for view in views) and first.dtype in FLOATS
-    is_packed = first.over(first.ndim).strides == Layout.like(first).at(0).over(first.ndim).strides
-    return is_alike and is_packed and 0 < first.size * first.dtype.itemsize < entry.FAR_BYTES
 
 
 def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:

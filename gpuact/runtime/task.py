@@ -62,7 +62,8 @@ class Task:
         """`values` has an item for each of the method's inputs."""
         routine = self.routines[method]
         if routine.shortcut and type(values[0]) is ndarray:
-            if (results := self.shortcut(method)(values, out)) is not None:
+            present = routine.method.present(values) if routine.method.has_options else values
+            if (results := self.shortcut(method)(present, out)) is not None:
                 return results
         return self.run(routine, values, out)
 

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-import numpy as np
+import functools
 
+import numpy as np
+from llvmlite import ir
+
+from ..llvm.intrinsics import instruction
+from ..llvm.target import I32
 from ..specs import BIT, Dtype
 from . import compiler
 from .kernels import SIGNATURE, Kernel
@@ -15,13 +20,25 @@ _strides_at = viewer(
 
 
 def elements(itemsize: int) -> Kernel:
-    load, store = accessors(8 * itemsize)
+    (load, store), lanes = accessors(8 * itemsize), 64 // itemsize
+
+    @instruction()
+    def every_other(builder: ir.IRBuilder, source: ir.Value, target: ir.Value) -> None:
+        element = ir.IntType(8 * itemsize)
+        both = builder.load(builder.inttoptr(source, ir.VectorType(element, 2 * lanes).as_pointer()), align=1)
+        picked = builder.shuffle_vector(both, both, ir.VectorType(I32, lanes)(list(range(0, 2 * lanes, 2))))
+        builder.store(picked, builder.inttoptr(target, picked.type.as_pointer()), align=1)
 
     def copy(source: int, target: int, strides_at: int, rows: int, columns: int) -> None:
         strides = _strides_at(strides_at)
         source_step, target_step = strides.source_column, strides.target_column
+        # The last element goes by itself, since what follows it may not be ours to read.
+        is_alternate = source_step == 2 * itemsize and target_step == itemsize
+        quick = (columns - 1) // lanes * lanes if is_alternate else 0
         for _ in range(rows):
-            for column in range(columns):
+            for column in range(0, quick, lanes):
+                every_other(source + column * source_step, target + column * itemsize)
+            for column in range(quick, columns):
                 store(target + column * target_step, load(source + column * source_step))
             source += strides.source_row
             target += strides.target_row
@@ -55,6 +72,7 @@ def bits() -> Kernel:
     return copy
 
 
+@functools.cache
 def address(dtype: Dtype) -> int:
     maker = (bits,) if dtype is BIT else (elements, dtype.itemsize)
     return compiler.build(*maker, signature=SIGNATURE).address

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from ..views import Shape
 from . import compiler, threads
 from .compiler import native
 from .memory import (
@@ -22,6 +24,7 @@ from .memory import (
     call_c,
     identity,
     load64,
+    offset,
     record,
     release_gil,
     stack_space,
@@ -38,6 +41,11 @@ FAR_BYTES = 6 * 1024 * 1024
 
 _HOLD_GIL_BELOW = 16 * 1024
 
+GRAIN = 768
+"""As the width of such a job's tiles, which a call stretches: a multiple of any kernel's step."""
+
+_LEAST_STRETCH, _MOST_STRETCH, _TILES_PER_THREAD = 8, 32, 3
+
 _HEAD = {"head": (object.__basicsize__ // 8 - 1,), "type": np.int64}
 _array_at = viewer(
     record(
@@ -53,7 +61,7 @@ _array_at = viewer(
 )
 _dtype_at = viewer(record(**_HEAD, scalar_type=np.int64, kind=np.uint8, code=np.uint8, byte_order=np.uint8))
 _SWAPPED = ord(">" if sys.byteorder == "little" else "<")
-_CONTIGUOUS, _WRITEABLE, _KEEP_ORDER = 0x3, 0x400, 2
+_C_ORDER, _EITHER_ORDER, _WRITEABLE, _KEEP_ORDER = 0x1, 0x3, 0x400, 2
 _TUPLE_SIZE, _TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
 _NEW_LIKE_ARRAY = 277  # in the table of NumPy's C API
 
@@ -75,8 +83,15 @@ def _run(job_address: int, numbers: int, buffers: int, ndarray: int, columns: in
             buffer = load64(buffers + 8 * job.slots[k])
             address = _array_at(buffer).data if _array_at(buffer).type == ndarray else _as_address(buffer)
         call.addresses[k] = address * job.address_scales[k] + job.offsets[k]
-    call.tiles = (columns + job.tile_columns - 1) // job.tile_columns * job.lengths[1] * job.planes
     work = columns * job.rows * job.planes * job.weight
+    call.stretch, call.tiles = _MOST_STRETCH if job.columns == ANY_LENGTH else 1, job.lengths[1] * job.planes
+    if columns > job.tile_columns * call.stretch:
+        narrowest = (columns + job.tile_columns - 1) // job.tile_columns
+        if job.columns == ANY_LENGTH:
+            # The widest tiles that still give each thread a few.
+            shares = _TILES_PER_THREAD * threads.limit(job.pool)
+            call.stretch = min(_MOST_STRETCH, max(_LEAST_STRETCH, (narrowest + shares - 1) // shares))
+        call.tiles *= (narrowest + call.stretch - 1) // call.stretch
     state = release_gil() if work >= _HOLD_GIL_BELOW else 0
     answer = threads.run(job.pool, call_address, work)
     if state:
@@ -103,31 +118,71 @@ def by_address() -> Callable[[np.ndarray, np.ndarray, Any], int]:
 
 # The shortcut: a whole call on plain NumPy arrays, from the checks to the new results.
 
-_MOST_JOBS = 4
-_TABLE = record(new_like=np.int64, none=np.int64, scalar_types=(_MOST_JOBS,), jobs=(_MOST_JOBS,))
-_table_at = viewer(_TABLE)
+_MOST_JOBS, _MOST_AXES, _ANY_SHAPE = 16, 8, -1
+_ENTRY = record(
+    scalar_type=np.int64, job=np.int64, inputs=np.int64, outputs=np.int64, ndim=np.int64, shape=(_MOST_AXES,)
+)
+_TABLE = record(
+    new_like=np.int64, none=np.int64, count=np.int64, entries=(_MOST_JOBS * _ENTRY.itemsize // 8,)
+)
+_ENTRIES, _ENTRY_BYTES = offset(_TABLE, "entries"), _ENTRY.itemsize
+_table_at, _entry_at = viewer(_TABLE), viewer(_ENTRY)
+
+_get_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
+_NUMPY_API = _get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(np._core.multiarray._ARRAY_API, None)  # type: ignore[attr-defined]
 
 
 class Shortcut:
-    """The jobs of one recipe, by dtype."""
+    """The first few jobs of one method that are the whole of a call on arrays that are alike and contiguous."""
 
     def __init__(self) -> None:
-        self.table, self._jobs = np.zeros((), _TABLE), {}  # type: ignore[var-annotated]
-        get_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
-        functions = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(
-            np._core.multiarray._ARRAY_API, None
-        )  # type: ignore[attr-defined]
-        self.table["new_like"], self.table["none"] = functions[_NEW_LIKE_ARRAY], id(None)
+        self.table = np.zeros((), _TABLE)
+        self.table["new_like"], self.table["none"] = _NUMPY_API[_NEW_LIKE_ARRAY], id(None)
+        self._places = itertools.count()
+        self._jobs: dict[Any, np.ndarray] = {}
 
-    def add(self, place: int, dtype: np.dtype, job: np.ndarray) -> None:
-        self.table["jobs"][place] = self._jobs.setdefault(place, job).ctypes.data
-        self.table["scalar_types"][place] = id(dtype.type)
+    def add(self, job: np.ndarray, dtype: np.dtype, shape: Shape | None, inputs: int, outputs: int) -> None:
+        """A job whose slots count the inputs and then the results. With a shape, it is for C order."""
+        if (
+            (dtype, shape) in self._jobs
+            or len(shape or ()) > _MOST_AXES
+            or (place := next(self._places)) >= _MOST_JOBS
+        ):
+            return
+        lengths = [*(shape or ()), *[0] * _MOST_AXES][:_MOST_AXES]
+        job, ndim = self._jobs.setdefault((dtype, shape), job), _ANY_SHAPE if shape is None else len(shape)
+        # Entries are never changed, since another thread may be running their jobs.
+        self.table["entries"].view(_ENTRY)[place] = (
+            id(dtype.type),
+            job.ctypes.data,
+            inputs,
+            outputs,
+            ndim,
+            lengths,
+        )
+        self.table["count"] = max(int(self.table["count"]), place + 1)
 
 
 @native(no_cpython_wrapper=True)
-def _plain_size(arrays: int, inputs: int, count: int, itemsize: int, ndarray: int) -> int:
+def _find(table: int, first: int) -> int:
+    """The entry for arrays like this one, or 0."""
+    array = _array_at(first)
+    for k in range(_table_at(table).count):
+        entry = _entry_at(table + _ENTRIES + k * _ENTRY_BYTES)
+        fits = entry.scalar_type == _dtype_at(array.dtype).scalar_type
+        if fits and entry.ndim != _ANY_SHAPE:
+            fits = entry.ndim == array.ndim
+            for axis in range(array.ndim if fits else 0):
+                fits &= entry.shape[axis] == load64(array.shape + 8 * axis)
+        if fits:
+            return table + _ENTRIES + k * _ENTRY_BYTES
+    return 0
+
+
+@native(no_cpython_wrapper=True)
+def _plain_size(arrays: int, inputs: int, count: int, itemsize: int, order: int, ndarray: int) -> int:
     """The size of arrays that are alike, contiguous and safe to write; otherwise 0."""
-    first, size, order = _array_at(load64(arrays)), 1, _CONTIGUOUS
+    first, size = _array_at(load64(arrays)), 1
     for axis in range(first.ndim):
         size *= load64(first.shape + 8 * axis)
     for k in range(count):
@@ -153,18 +208,16 @@ def _attempt(table_array: int, numbers: int, inputs: int, out: int) -> int:
     """The results; None if the arrays are not plain; or 0, with an exception set."""
     table, ndarray = _table_at(_array_at(table_array).data), _array_at(table_array).type
     count, arrays, first = load64(inputs + _TUPLE_SIZE), _reserve_arrays(), load64(inputs + _TUPLE_ITEMS)
-    job_address, is_given = 0, out != table.none
-    for k in range(_MOST_JOBS):
-        if table.scalar_types[k] == _dtype_at(_array_at(first).dtype).scalar_type:
-            job_address = table.jobs[k]
-    if not job_address or count != job_at(job_address).inputs:
+    found = _find(_array_at(table_array).data, first)
+    if not found or count != _entry_at(found).inputs:
         return table.none
-    job = job_at(job_address)
-    outputs = job.operands - count
     for k in range(count):
         store64(arrays + 8 * k, load64(inputs + _TUPLE_ITEMS + 8 * k))
     store64(arrays + 8 * count, out)
-    size = _plain_size(arrays, count, count + is_given, job.itemsize, ndarray)
+    entry, is_given = _entry_at(found), out != table.none
+    job, outputs = job_at(entry.job), entry.outputs
+    order = _EITHER_ORDER if entry.ndim == _ANY_SHAPE else _C_ORDER
+    size = _plain_size(arrays, count, count + is_given, job.itemsize, order, ndarray)
     if not size or (is_given and outputs > 1):
         return table.none
     if is_given:
@@ -181,7 +234,7 @@ def _attempt(table_array: int, numbers: int, inputs: int, out: int) -> int:
                 store64(answer + _TUPLE_ITEMS + 8 * k, result)
             else:
                 answer = result
-    if _run(job_address, numbers, arrays, ndarray, size):
+    if _run(entry.job, numbers, arrays, ndarray, size if job.columns == ANY_LENGTH else job.columns):
         _drop(answer)
         return table.none
     return answer

@@ -39,6 +39,8 @@ def kernel(spec: Spec, reach: Reach, is_short: bool, has_memo: bool) -> Kernel:
         addresses, strides = (
             _array(builder, at, I64, len(spec.operands)) for at in (addresses_at, strides_at)
         )
+        for count in rows, columns:
+            builder.assume(builder.icmp_signed(">", count, I64(0)))
         places = list(map(Place, spec.operands, addresses, strides))
         given = _array(builder, numbers_at, ir.DoubleType(), spec.recipe.numbers)
         numbers = [builder.fptrunc(number, Cpu(builder, spec, 1).scalar) for number in given]
@@ -119,7 +121,9 @@ class _RowTile:
         ]
         vectors = [self._as_vector(place, read=False) for place in results]
         vectors += [self._vector(self.spec.compute) for _ in program.summary.results[len(results) :]]
-        sweep = self.sweep(program.summary, inputs=gathered + totals, outputs=vectors, is_short=False)
+        sweep = self.sweep(
+            program.summary, inputs=gathered + totals, outputs=vectors, is_short=False, parts=1
+        )
         sweep.emit(I64(1), self.columns if self.spec.axis else self.rows)
         for vector, place in zip(vectors, results if self.spec.axis == 0 else (), strict=False):
             self._copy(self._in_tile([vector])[0], place)

@@ -13,15 +13,18 @@ from ..plan import Axis, Launch, Loop, Planner
 from ..specs import BIT, Operand, Recipe, Spec
 from ..views import View
 from . import copy, entry, kernels, threads
-from .memory import FLUSHING_MODE, IEEE_MODE
+from .memory import FLUSHING_MODE, IEEE_MODE, offset
 from .sweep import CHAIN, Reach, lanes
 from .target import processor
-from .tiles import BUFFER_BYTES, JOB, NO_SLOT, job_bytes
+from .tiles import BUFFER_BYTES, JOB, MAX_OPERANDS, NO_SLOT, job_bytes
 
 LARGE_BYTES = 16 * 1024 * 1024
 """From this size a result is streamed past the cache."""
 
 _TILE_BYTES = 32 * 1024
+_MANY_TILES = 64
+"""From this many, larger tiles still share out evenly."""
+
 _ROW_TILE_BYTES = 16 * 1024
 """A row program's tile is read several times, beside its memo and its result."""
 
@@ -37,9 +40,7 @@ class CpuPlanner(Planner):
     shortest_row = 8
 
     def prepare(self, loop: Loop) -> Launch:
-        job = _job(loop, _reach(math.prod(loop.shape) * loop.spec.storage.itemsize))
-        # Most of a job is room for axes that it does not have.
-        return _launcher(job.reshape(1).view(np.uint8)[: job_bytes(len(loop.shape))].copy())
+        return CpuLaunch(_job(loop, _reach(math.prod(loop.shape) * loop.spec.storage.itemsize), _tile(loop)))
 
     def groups(self, loop: Loop, axis: int) -> int:
         return -(-loop.shape[axis] // _tile(loop)[axis])
@@ -56,14 +57,24 @@ def _reach(nbytes: int) -> Reach:
     return Reach.NEAR if nbytes < entry.FAR_BYTES else Reach.FAR if nbytes < LARGE_BYTES else Reach.MEMORY
 
 
-def _launcher(job: np.ndarray) -> Launch:
-    enter = entry.by_address()
+class CpuLaunch:
+    __slots__ = ("_enter", "job")
 
-    def launch(numbers: np.ndarray, buffers: Sequence[Any]) -> None:
-        while team := enter(job, numbers, buffers):
+    def __init__(self, job: np.ndarray) -> None:
+        # Most of a job is room for axes that it does not have.
+        self.job = job.reshape(1).view(np.uint8)[: job_bytes(int(job["axes"]))].copy()
+        self._enter = entry.by_address()
+
+    def __call__(self, numbers: np.ndarray, buffers: Sequence[Any]) -> None:
+        while team := self._enter(self.job, numbers, buffers):
             threads.start(team)
 
-    return launch
+    def job_for(self, slots: Sequence[int]) -> np.ndarray:
+        """The job, for a call that has only the buffers of these slots."""
+        job = self.job.copy()
+        used = job[offset(JOB, "slots") :].view(np.int64)[:MAX_OPERANDS]
+        used[:] = [slots.index(slot) if slot in slots else NO_SLOT for slot in used]
+        return job
 
 
 @functools.lru_cache(maxsize=512)
@@ -72,14 +83,14 @@ def flat_job(recipe: Recipe, dtype: np.dtype, inputs: int, reach: Reach = Reach.
     outputs, endless = len(recipe.map.results), (2**40, 1)
     spec = Spec(recipe, (Operand(dtype),) * inputs, (Operand(dtype),) * outputs)
     views = tuple(View(dtype, endless, (dtype.itemsize, 0), slot) for slot in range(inputs + outputs))
-    job = _job(Loop(spec, endless, views), reach)
+    job = _job(Loop(spec, endless, views), reach, (entry.GRAIN, 1))
     job["columns"] = entry.ANY_LENGTH
     return job
 
 
 def flat(recipe: Recipe, dtype: np.dtype, inputs: int) -> Launch:
     """Runs such a job. The buffers are followed by their size."""
-    launcher = functools.cache(lambda reach: _launcher(flat_job(recipe, dtype, inputs, reach)))
+    launcher = functools.cache(lambda reach: CpuLaunch(flat_job(recipe, dtype, inputs, reach)))
     return lambda numbers, buffers: launcher(_reach(buffers[-1] * dtype.itemsize))(numbers, buffers)
 
 
@@ -102,6 +113,8 @@ def _tile(loop: Loop) -> tuple[int, int]:
     if spec.recipe.rows:
         return _row_tile(loop, room)
     size, folds = min(room, _TILE_BYTES // spec.compute.itemsize), {output.fold for output in spec.outputs}
+    if not buffered and math.prod(loop.shape) > _MANY_TILES * size:
+        size *= 3
     longest = CHAIN * lanes(spec) if 0 in folds else size
     if 1 in folds:
         height = min(rows, CHAIN, room // 8)
@@ -154,8 +167,8 @@ def _kernel(loop: Loop, tile: tuple[int, int], reach: Reach) -> int:
     return kernels.address(spec, Reach.MEMORY if is_streamed else Reach.NEAR, is_short, has_memo)
 
 
-def _job(loop: Loop, reach: Reach) -> np.ndarray:
-    spec, (columns, rows, *planes), tile = loop.spec, loop.shape, _tile(loop)
+def _job(loop: Loop, reach: Reach, tile: tuple[int, int]) -> np.ndarray:
+    spec, (columns, rows, *planes) = loop.spec, loop.shape
     buffered, count = _buffered(loop), len(spec.operands)
     job = np.zeros((), JOB)
     job["kernel"] = _kernel(loop, tile, Reach.NEAR if buffered else reach)

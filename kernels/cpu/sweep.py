@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -58,18 +59,27 @@ class Sweep:
     combine: Combine = Combine.SUM
     is_short: bool = False
     """Whether a row fits in one register."""
+    parts: int | None = None
+    """Registers in a whole step, if not the processor's usual number."""
     stream: bool = False
     prefetch: Sequence[tuple[Place, ir.Value]] = ()
     """Places to fetch, each at that distance ahead."""
 
     def emit(self, rows: ir.Value, columns: ir.Value) -> None:
         builder = self.builder
-        self._whole = Cpu(builder, self.spec, processor().parts(self.spec.storage), stream=self.stream)
+        self._whole = Cpu(builder, self.spec, self.parts or processor().parts(self.spec), stream=self.stream)
         self._row_totals = [place for place in self.outputs if place.operand.access is Access.ROW_TOTAL]
-        slots = 1 if self.is_short else self._whole.parts
+        # Several totals hide each other's latency, and need the registers.
+        slots = 1 if self.is_short else min(self._whole.parts, 4 if len(self._row_totals) == 1 else 2)
         self._running = [[self._variable() for _ in range(slots)] for _ in self._row_totals]
         with cgutils.for_range(builder, rows) as loop:
             self._row = loop.index
+            # Loaded here, since the compiler cannot tell that no store changes them.
+            self._constant = {
+                k: self._load(self._whole, k, I64(0))
+                for k in self.graph.inputs
+                if not self._place(k).operand.pitch
+            }
             for place, total in zip(self._row_totals, self._along_row(columns), strict=True):
                 pointer = builder.inttoptr(self._address(place, I64(0)), total.type.as_pointer())
                 builder.store(total, pointer, align=1)
@@ -81,7 +91,10 @@ class Sweep:
             return []
         if self.is_short:
             return [whole.total([total], self.combine) for total in self._chain(I64(0), columns)]
-        totals, block = [self._variable() for _ in self._running], I64(CHAIN * whole.width * whole.parts)
+        totals, block = (
+            [self._variable() for _ in self._running],
+            I64(CHAIN * whole.width * len(self._running[0])),
+        )
         with cgutils.for_range_slice(builder, I64(0), columns, block) as (start, _):
             end = builder.add(start, block)
             stop = builder.select(builder.icmp_signed("<", end, columns), end, columns)
@@ -162,14 +175,19 @@ class Sweep:
             for p in self._stored()
         ]
 
+    def _place(self, k: int) -> Place:
+        place = self.inputs[k]
+        assert place is not None
+        return place
+
+    def _load(self, target: Cpu, k: int, column: ir.Value) -> Registers:
+        return target.load(self._place(k).operand, self._address(self._place(k), column))
+
     def _step(self, target: Cpu, column: ir.Value) -> None:
-        builder, used = self.builder, self.graph.inputs
         for place, distance in self.prefetch if target is self._whole else ():
-            target.prefetch(place.operand, builder.add(self._address(place, column), distance))
-        inputs = [
-            target.load(place.operand, self._address(place, column)) if place and k in used else ()
-            for k, place in enumerate(self.inputs)
-        ]
+            target.prefetch(place.operand, self.builder.add(self._address(place, column), distance))
+        inputs = {k: self._load(target, k, column) for k in sorted(self.graph.inputs - self._constant.keys())}
+        inputs |= {k: registers[: target.parts] for k, registers in self._constant.items()}
         running = iter(self._running)
         for place, result in zip(self.outputs, lower(self.graph, target, inputs, self.numbers), strict=True):
             operand, address = place.operand, self._address(place, column)
@@ -183,7 +201,7 @@ class Sweep:
                 target.store(operand, address, result)
 
     def _add_to_row_total(self, target: Cpu, terms: Registers, slots: Scalars) -> None:
-        for term, slot in zip(terms, slots, strict=False):
+        for term, slot in zip(terms, itertools.cycle(slots)):
             term = term if target.count is None else target.select(target.live(), term, self._nothing())
             self.builder.store(target.merge(self.builder.load(slot), term, self.combine), slot)
 
@@ -195,4 +213,4 @@ class Sweep:
 
 def lanes(spec: Spec) -> int:
     """Elements in a whole step."""
-    return processor().width(spec.storage) * processor().parts(spec.storage)
+    return processor().width(spec.storage) * processor().parts(spec)

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from ..graph.rows import Combine
 from ..llvm.target import I1, I8, I16, I32, I64, Registers, Target, call, vector
-from ..specs import BIT, Access, Operand, Spec, compute_type
+from ..specs import BIT, Access, Operand, Spec
 from .compiler import MACHINE
 
 
@@ -25,9 +25,12 @@ class Processor(NamedTuple):
         """Lanes in a register: at least 8, so that a register's mask fills whole bytes."""
         return 16 if self.avx512 and storage.itemsize < 8 else 8
 
-    def parts(self, storage: np.dtype) -> int:
-        """Registers to work on side by side: enough to hide latency, too few to spill."""
-        return 4 if self.avx512 else 8 // compute_type(storage).itemsize
+    def parts(self, spec: Spec) -> int:
+        """Registers to work on side by side: enough to hide latency, too few to spill or to compile slowly."""
+        if not self.avx512:
+            return 8 // spec.compute.itemsize
+        steps = len(spec.recipe.map.steps)
+        return 2 if steps > 64 else 4 if steps > 16 or spec.totals or spec.recipe.rows else 6
 
 
 @functools.cache

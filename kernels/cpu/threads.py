@@ -49,6 +49,11 @@ POOL = _pool.ctypes.data
 
 
 @native(no_cpython_wrapper=True)
+def limit(pool: int) -> int:
+    return load64(pool + _LIMIT)
+
+
+@native(no_cpython_wrapper=True)
 def _work(pool: int, rank: int) -> None:
     call, team = load64(pool + _CALL), load64(pool + _TEAM)
     for turn in range(team):
@@ -64,7 +69,7 @@ def _work(pool: int, rank: int) -> None:
 def run(pool: int, call: int, work: int) -> int:
     """Run every tile and return 0, or run none and return how many threads to `start` first."""
     tiles = call_at(call).tiles
-    team = min(load64(pool + _LIMIT), tiles, work // _WORK_PER_THREAD)
+    team = min(limit(pool), tiles, work // _WORK_PER_THREAD)
     if team > 1 and atomic_load(pool + _STATE + (team - 1) * _LINE) != _AWAKE:
         if atomic_add(pool + _SOLO_WORK, work) + work < _WORK_PER_WAKE:
             team = 1

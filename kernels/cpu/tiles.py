@@ -52,8 +52,10 @@ JOB = record(
 )
 """A planned loop: the same for every call with those shapes and strides."""
 
-CALL = record(job=np.int64, numbers=np.int64, columns=np.int64, tiles=np.int64, addresses=_EACH)
-"""A job on particular arrays."""
+CALL = record(
+    job=np.int64, numbers=np.int64, columns=np.int64, stretch=np.int64, tiles=np.int64, addresses=_EACH
+)
+"""A job on particular arrays. Its tiles are `stretch` times as wide as the job's."""
 
 job_at, call_at = viewer(JOB), viewer(CALL)
 
@@ -70,15 +72,19 @@ def job_bytes(axes: int) -> int:
 def run_tile(call_address: int, tile: int) -> None:
     call = call_at(call_address)
     job = job_at(call.job)
-    rest, across = divmod(tile, (call.columns + job.tile_columns - 1) // job.tile_columns)
-    rest, down = divmod(rest, job.lengths[1])
-    columns = min(job.tile_columns, call.columns - across * job.tile_columns)
+    width, rest, across, down = job.tile_columns * call.stretch, 0, tile, 0
+    if job.rows * job.planes > 1:
+        rest, across = divmod(tile, (call.columns + width - 1) // width)
+        rest, down = divmod(rest, job.lengths[1])
+    columns = min(width, call.columns - across * width)
     rows = min(job.tile_rows, job.rows - down * job.tile_rows)
 
     corners, addresses, buffer = _reserve_addresses(), _reserve_addresses(), _reserve_buffer()
     for k in range(job.operands):
         corner, plane = (
-            call.addresses[k] + across * job.tile_strides[0, k] + down * job.tile_strides[1, k],
+            call.addresses[k]
+            + across * call.stretch * job.tile_strides[0, k]
+            + down * job.tile_strides[1, k],
             rest,
         )
         for axis in range(2, job.axes):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from llvmlite import ir
 
@@ -19,7 +19,7 @@ def _expanded(graph: Graph, machine: Machine) -> Graph:
 
 
 def lower(
-    graph: Graph, target: Target, inputs: Sequence[Registers], numbers: Sequence[ir.Value]
+    graph: Graph, target: Target, inputs: Sequence[Registers] | Mapping[int, Registers], numbers: Sequence[ir.Value]
 ) -> list[Registers]:
     """Emit `graph` on these registers. `numbers` are scalars in the type of the computation."""
     steps, results = _expanded(graph, target.machine)

@@ -59,6 +59,11 @@ def nearest_integer(a: Value, b: Real = 1.0) -> Value:
     return fma(a, b, _pushes_out_fraction(a)) - _pushes_out_fraction(a)
 
 
+def rounded(x: Value) -> Value:
+    """For |x| < 2²²."""
+    return (x + _pushes_out_fraction(x)) - _pushes_out_fraction(x)
+
+
 def split(constant: Fraction, like: Value, pieces: int) -> list[float]:
     """Floats of falling size that add up to `constant`, so that its rounding does not matter."""
     piece = float(like.machine.info.dtype.type(float(constant)))
@@ -75,13 +80,17 @@ def _reduced(x: Value, n: Value, modulus: Fraction, pieces: int) -> Value:
 # Exponentials
 
 
+def exp2_of_fraction(r: Value) -> Value:
+    """2^r for |r| ≤ ½."""
+    return fma(r, polynomial(r, coefficients.EXP2), 1)
+
+
 def exp2_of_product(a: Value, b: Real) -> Value:
     """2^(a·b) for |a·b| < 2²². The product is never rounded, which would cost |a·b| units."""
     if a.machine.coarse:
         return approximate(a * b, detail="ex2")
     n = nearest_integer(a, b)
-    r = fma(a, b, -n)
-    return ldexp(fma(r, polynomial(r, coefficients.EXP2), 1), n)
+    return ldexp(exp2_of_fraction(fma(a, b, -n)), n)
 
 
 def decay(a: Value, rate: Real = 1.0) -> Value:
@@ -89,10 +98,10 @@ def decay(a: Value, rate: Real = 1.0) -> Value:
     return exp2_of_product(at_most(a, EXP_SATURATES / rate), -LOG2_E * rate)
 
 
-def _exp_parts(x: Value, correction: Real = -0.0) -> tuple[Value, Value]:
-    """n and q with exp(x + correction) = 2ⁿ·(1 + q)."""
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """n and q with exp(x) = 2ⁿ·(1 + q)."""
     n = nearest_integer(x, LOG2_E)
-    r = _reduced(x, n, LN_2, pieces=2) + correction
+    r = _reduced(x, n, LN_2, pieces=2)
     return n, fma(r * r, polynomial(r, coefficients.EXPM1), r)
 
 
@@ -118,13 +127,7 @@ def exp(x: Value) -> Value:
 def exp2(x: Value) -> Value:
     held = clip(x, -EXP_SATURATES * LOG2_E, EXP_SATURATES * LOG2_E)
     n = nearest_integer(held)
-    return _times_power_of_two(fma(held - n, polynomial(held - n, coefficients.EXP2), 1), n)
-
-
-def exp_of_sum(x: Value, correction: Value) -> Value:
-    """exp(x + correction) for −2²² < x ≤ 0, where the correction is too small to add to x."""
-    n, q = _exp_parts(x, correction)
-    return ldexp(1 + q, n)
+    return _times_power_of_two(exp2_of_fraction(held - n), n)
 
 
 @function(lambda x: exp(x))

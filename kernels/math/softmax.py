@@ -8,8 +8,22 @@ from collections.abc import Callable
 from ..graph.derivative import scaled
 from ..graph.rows import merged, part, remembered, row_max, row_sum
 from ..graph.values import Real, Value, function, known, where
-from .elementary import EXP_SATURATES, decay, exp, exp_of_sum, expm1, log1p
-from .instructions import at_least, fma, is_nan, where_rarely
+from .elementary import (
+    EXP_SATURATES,
+    LN_2,
+    decay,
+    exp,
+    exp2_of_fraction,
+    expm1,
+    log1p,
+    nearest_integer,
+    rounded,
+    split,
+)
+from .instructions import at_least, fma, is_nan, ldexp, where_rarely
+
+NO_TERM = -0.0
+"""Unlike 0, adding this changes nothing, so a choice and a sum become one masked instruction."""
 
 _CONFIDENT = 0.75
 """From this probability, the winner's gradient is worked out from the others, lest it cancel."""
@@ -27,19 +41,33 @@ def _lost(x: Value, peak: Value) -> Value:
     return (x - (gap - moved)) - (peak + moved)
 
 
+_GRID = 2.0**-8
+
+
 @function()
 def weight(x: Value, peak: Value, scale: Value) -> Value:
-    """exp(scale·(x − peak))."""
+    """exp(scale·(x − peak)), which is exactly 1 at the peak."""
     # Next to a huge peak the gaps that matter are exact, and other rows are spared the test for ties.
-    is_huge = abs(scale * peak) > 2.0**20
+    is_huge = abs(scale * peak) > 2.0**13
     top, near = where(is_huge, 0, peak), where_rarely(is_huge, gap(x, peak), x)
     if x.machine.stored_bits == 16:
         return decay(top - near, scale)
-    near = at_least(near, top - EXP_SATURATES / scale)
-    if known(scale) == 1:
-        return exp_of_sum(near - top, _lost(near, top))
-    t = scale * (near - top)
-    return exp_of_sum(t, fma(scale, _lost(near, top), fma(scale, near - top, -t)))
+    # Rounding x − peak would cost |x − peak| ULPs. So x·rate is split into a fraction and a whole number
+    # of steps from the peak's own product, which is put on a grid that makes those sums exact.
+    near, (high, low) = at_least(near, top - EXP_SATURATES / scale), split(1 / LN_2, x, pieces=2)
+    rate = scale * high
+    fine_rate = fma(scale, low, fma(scale, high, -rate))
+    origin = nearest_integer(top, rate * (1 / _GRID)) * _GRID
+    beyond_origin = fma(top, fine_rate, fma(top, rate, -origin))
+    steps = rounded(fma(near, rate, -origin))
+    return ldexp(
+        exp2_of_fraction(fma(near, rate, -(origin + steps)) + fma(near, fine_rate, -beyond_origin)), steps
+    )
+
+
+def _term(weight: Value, dy: Value) -> Value:
+    """weight·dy, where a zero weight hides any dy."""
+    return where(weight == 0, NO_TERM, weight * dy)
 
 
 class Row:
@@ -59,7 +87,10 @@ class Row:
 
     def apart(self, at_peak: Real, elsewhere: Value, carry: Callable[[Value], Value]) -> tuple[Value, Value]:
         """A sum over the entries at the peak, and one over the rest, which the first would swamp."""
-        first, second = row_sum(where(self.is_peak, at_peak, 0)), row_sum(where(self.is_peak, 0, elsewhere))
+        first, second = (
+            row_sum(where(self.is_peak, at_peak, NO_TERM)),
+            row_sum(where(self.is_peak, NO_TERM, elsewhere)),
+        )
         has_peak = self.part_peak == self.peak
         return (
             merged(first, where(has_peak, part(first), 0)),
@@ -70,7 +101,7 @@ class Row:
         return self.apart(1.0, self.weight, lambda total: self._shrink * total)
 
     def weighted_apart(self, dy: Value) -> tuple[Value, Value]:
-        return self.apart(dy, scaled(self.weight, dy), lambda total: scaled(self._shrink, total))
+        return self.apart(dy, _term(self.weight, dy), lambda total: scaled(self._shrink, total))
 
     def share(self, total: Value) -> Value:
         """1 / total; 0 for a fully masked row."""
@@ -94,8 +125,8 @@ def softmax_backward(x: Value, dy: Value, scale: Real) -> Value:
 
 def softmax_from_output(y: Value, dy: Value, scale: Real) -> Value:
     is_winner = y > _CONFIDENT
-    origin, others = row_sum(where(is_winner, dy, 0)), where(is_winner, 0, y)
-    mean = fma(-origin, row_sum(others), row_sum(scaled(others, dy)))
+    origin, others = row_sum(where(is_winner, dy, NO_TERM)), where(is_winner, NO_TERM, y)
+    mean = fma(-origin, row_sum(others), row_sum(where(is_winner, NO_TERM, _term(y, dy))))
     return scaled(scale * y, (dy - origin) - mean)
 
 
@@ -130,9 +161,9 @@ def log_softmax_backward(x: Value, dy: Value, scale: Real) -> Value:
 
 
 def log_softmax_from_output(y: Value, dy: Value, scale: Real) -> Value:
-    is_winner, unmasked = y > math.log(_CONFIDENT), row_sum(where(y == -math.inf, 0, 1))
-    peak, peak_dy = row_sum(where(is_winner, y, 0)), row_sum(where(is_winner, dy, 0))
-    rest_dy = row_sum(where(is_winner, 0, dy))
+    is_winner, unmasked = y > math.log(_CONFIDENT), row_sum(where(y == -math.inf, NO_TERM, 1))
+    peak, peak_dy = row_sum(where(is_winner, y, NO_TERM)), row_sum(where(is_winner, dy, NO_TERM))
+    rest_dy = row_sum(where(is_winner, NO_TERM, dy))
     at_winner = -fma(peak_dy, expm1(peak), rest_dy * exp(peak))
     dx = where(is_winner, at_winner, fma(exp(y), -(peak_dy + rest_dy), dy))
     return where(unmasked == 0, 0, scale * dx)
