@@ -7,10 +7,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import permutations
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -112,16 +113,16 @@ def after_matmul_on_one_thread(cell: Cell) -> Contender:
 
 
 def with_launch_shape(threads: int, vectors: int) -> Entrant:
-    @contextmanager
-    def setting() -> Iterator[None]:
-        from gpuact.kernels.cuda import launch as cuda_launch
+    @cache
+    def backend(index: int) -> Any:
+        from gpuact.runtime import cuda
 
-        defaults = dict(cuda_launch._tuning)
-        cuda_launch.tune(threads=threads, vectors=vectors)
-        try:
-            yield
-        finally:
-            cuda_launch.tune(**defaults)
+        return cuda.Device(index, cuda.MapShape(threads, vectors))
+
+    def setting() -> Any:
+        from gpuact.runtime.cuda import BACKENDS, cupy
+
+        return mock.patch.dict(BACKENDS, {cupy.ndarray: lambda array: backend(array.data.device_id)})
 
     return lambda cell: plain(cell)._replace(setting=setting)
 

@@ -58,22 +58,8 @@ class Loop(NamedTuple):
 class Planner(abc.ABC):
     """Turns work into launches. A subclass knows its backend's kernels."""
 
-    shortest_row: int
-    """Below this length, a longer axis makes a better row even if it is strided."""
-
     def __init__(self, allocate: Allocate, launch: Callable[[Launch], None]) -> None:
         self.allocate, self.launch = allocate, launch
-
-    @abc.abstractmethod
-    def prepare(self, loop: Loop) -> Launch: ...
-
-    @abc.abstractmethod
-    def groups(self, loop: Loop, axis: int) -> int:
-        """How many partial totals one pass leaves along that axis. A row program's 1 means that it is held."""
-
-    @abc.abstractmethod
-    def runs_across(self, row: Axis, beside: Axis, views: Sequence[View]) -> bool:
-        """Whether a row program should take many rows side by side, with `beside` as its innermost axis."""
 
     def add(
         self,
@@ -100,10 +86,36 @@ class Planner(abc.ABC):
         else:
             self.add_map(recipe, shape, inputs, outputs)
 
+    @abc.abstractmethod
+    def add_map(self, recipe: Recipe, shape: Shape, inputs: list[View], outputs: list[View]) -> None: ...
+
+    @abc.abstractmethod
+    def add_rows(
+        self, recipe: Recipe, shape: Shape, inputs: list[View], outputs: list[View], axis: int
+    ) -> None: ...
+
+
+class LoopPlanner(Planner):
+    """Builds everything from loops that fold at most their two inner axes."""
+
+    shortest_row: int
+    """Below this length, a longer axis makes a better row even if it is strided."""
+
+    @abc.abstractmethod
+    def prepare(self, loop: Loop) -> Launch: ...
+
+    @abc.abstractmethod
+    def groups(self, loop: Loop, axis: int) -> int:
+        """How many partial totals one pass leaves along that axis. A row program's 1 means that it is held."""
+
+    @abc.abstractmethod
+    def runs_across(self, row: Axis, beside: Axis, views: Sequence[View]) -> bool:
+        """Whether a row program should take many rows side by side, with `beside` as its innermost axis."""
+
     def add_map(self, recipe: Recipe, shape: Shape, inputs: list[View], outputs: list[View]) -> None:
         views = inputs + outputs
         has_totals = any(output.shape != shape for output in outputs)
-        axes = merged_axes(shape, views, _order(shape, outputs + inputs))
+        axes = merged_axes(shape, views, loop_order(shape, outputs + inputs))
         if axes and axes[0].length < self.shortest_row * (2 if has_totals else 1):
             axes.insert(0, axes.pop(next((k for k, axis in enumerate(axes) if axis.length >= LONG_RUN), 0)))
         if has_totals:
@@ -136,7 +148,7 @@ class Planner(abc.ABC):
         self, recipe: Recipe, shape: Shape, inputs: list[View], outputs: list[View], axis: int
     ) -> None:
         """One kernel if it holds the rows. Else totals of parts in one pass, their merging, and then the map."""
-        rows, order = recipe.rows, _order(shape, inputs + outputs)
+        rows, order = recipe.rows, loop_order(shape, inputs + outputs)
         assert rows is not None
         mapped = len(outputs) - rows.results
         loop = self._row_loop(recipe, shape, inputs, outputs, axis, order)
@@ -196,7 +208,7 @@ class Planner(abc.ABC):
         return make_loop(recipe, inputs, outputs, axes, folds, fold)
 
 
-def _order(shape: Shape, views: Sequence[View]) -> Shape:
+def loop_order(shape: Shape, views: Sequence[View]) -> Shape:
     """The memory order of the first operand that spans the loop."""
     lead = next((view for view in views if view.shape == shape), views[0])
     return memory_order(shape, lead.strides)

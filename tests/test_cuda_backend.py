@@ -55,8 +55,8 @@ def second_gpu(cupy):
 
 @pytest.fixture
 def launches():
-    emulator.launches.clear()
-    return emulator.launches
+    with emulator.recording() as launches:
+        yield launches
 
 
 def by_interface(array, **changes):
@@ -114,8 +114,9 @@ def test_a_gpu_without_packed_conversions_agrees(dtype):
     script = f"""
     from tests.arrays import assert_close, normal
     from tests.backends import load_backend
+    from tests.emulator import driver
     cuda, dtype = load_backend("cuda"), np.dtype({np.dtype(dtype).name!r})
-    cuda.xp.cuda.Device.compute_capability = "75"
+    driver.capability = 7, 5
     x = normal((3, 2056)).astype(dtype)
     for op in ga.gelu, ga.softmax:
         assert_close(cuda.call(op, x), op(x), dtype.type)
@@ -181,18 +182,17 @@ def test_unaligned_memory(cuda, cupy, call):
 
 
 @needs_emulator
-@pytest.mark.parametrize("shape", [(300, 7), (9, 1000), (3, 4099), (2, 128 * 1024 // 4)], ids=str)
-@pytest.mark.parametrize("op", [ga.softmax, ga.log_softmax], ids=str)
-def test_softmax_reads_rows_that_fit_on_chip_once(cuda, launches, op, shape):
-    x = cuda.put(normal(shape))
-    op(x)
-    assert [launch.bytes_loaded for launch in launches] == [{x.data.ptr: x.nbytes}]
+@each_call
+def test_launches_go_to_the_current_stream(cuda, cupy, launches, call):
+    with cupy.cuda.Stream(0xABC):
+        call(cuda.put(normal(SHAPE)))
+    assert {launch.stream for launch in launches} == {0xABC}
 
 
 @needs_emulator
 @each_call
 def test_empty_arrays_launch_nothing(cupy, launches, call):
-    """CuPy would turn a grid of no blocks into one block."""
+    """The driver refuses a grid of no blocks."""
     call(cupy.empty((3, 0), np.float32))
     assert launches == []
 
@@ -293,7 +293,7 @@ def torch():
 
 @needs_gpu
 def test_tensors_go_there_and_back_on_torchs_stream(torch):
-    from gpuact.cuda import foreign_stream
+    from gpuact.runtime.cuda import foreign_stream
 
     def gradient(x):
         x = x.detach().requires_grad_()

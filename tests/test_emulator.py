@@ -5,6 +5,8 @@ import pytest
 
 from tests.emulator import cupy
 from tests.emulator.errors import KernelFault, LaunchError, UnsupportedPTX
+from tests.emulator.machine import Kernel
+from tests.emulator.meters import Counts
 
 # Each thread starts with its index in %i, the address of its own word in %word, and that word in %x.
 # It ends by storing %x there.
@@ -34,14 +36,16 @@ BARRIER = "bar.sync 0;"
 
 
 def load(body=""):
-    module = cupy.cuda.Module()
-    module.load(TEMPLATE.replace("BODY", body).encode())
-    return module.get_function("kernel")
+    return Kernel(TEMPLATE.replace("BODY", body), "kernel")
 
 
-def run(body, words=INDICES, shared_mem=256):
+def launch(kernel, address, blocks=1, threads=1, shared_bytes=256, counts=None):
+    kernel.launch((blocks,), (threads,), [address.to_bytes(8, "little")], shared_bytes, counts)
+
+
+def run(body, words=INDICES, counts=None):
     words = cupy.asarray(words)
-    load(body)((1,), (len(words),), (words,), shared_mem)
+    launch(load(body), words.data.ptr, threads=len(words), counts=counts)
     return words.get()
 
 
@@ -73,31 +77,40 @@ def test_what_is_not_modelled_is_refused(body):
 
 
 @pytest.mark.parametrize(
-    ("grid", "block", "args", "shared_mem", "complaint"),
+    ("shape", "complaint"),
     [
-        (1, 1, [np.int32(0)], 0, "arguments"),
-        (1, 1, [0, 0], 0, "arguments"),
-        (0, 1, [0], 0, "grid"),
-        (1, 257, [0], 0, "allows 256"),
-        (1, 1, [0], 48 * 1024 + 1, "shared memory"),
+        ({"blocks": 0}, "grid"),
+        ({"threads": 257}, "allows 256"),
+        ({"shared_bytes": 48 * 1024 + 1}, "shared memory"),
     ],
 )
-def test_a_bad_launch_is_refused(grid, block, args, shared_mem, complaint):
+def test_a_bad_launch_is_refused(shape, complaint):
     with pytest.raises(LaunchError, match=complaint):
-        load()((grid,), (block,), args, shared_mem)
+        launch(load(), 0, **shape)
+
+
+def test_accesses_and_instructions_are_counted():
+    """Every eighth thread of two warps reads once more: 4 bytes of a sector each."""
+    run(
+        "and.b32 %y, %i, 7; setp.eq.u32 %p, %y, 0; @%p ld.global.s32 %x, [%word];",
+        counts=(counts := Counts()),
+    )
+    assert (*counts.loaded.values(), *counts.stored.values()) == (256 + 32, 256)
+    assert (*counts.used.values(), *counts.touched.values()) == (512 + 32, 512 + 256)
+    assert (counts.opcodes["ld.global.s32"], counts.issued["ld.global.s32"]) == (8, 2)
 
 
 def test_freed_memory_is_out_of_bounds():
     address = cupy.zeros(1).data.ptr
     with pytest.raises(KernelFault, match="no live allocation"):
-        load()((1,), (1,), (address,))
+        launch(load(), address)
 
 
 def test_memory_of_another_device_is_a_fault():
     with cupy.cuda.Device(1):
         words = cupy.zeros(1)
     with pytest.raises(KernelFault, match="memory of device 1"):
-        load()((1,), (1,), (words,))
+        launch(load(), words.data.ptr)
 
 
 def test_device_memory_starts_poisoned_and_stays_off_the_host():

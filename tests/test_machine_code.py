@@ -33,6 +33,7 @@ LISTING_LINE = re.compile(
 
 WIDE_LOAD = re.compile(r"LDG(STS)?\..*128")
 WIDE_STORE = re.compile(r"STG\..*128")
+GLOBAL_ACCESS = re.compile(r"(LDG|STG)\.")
 LOCAL_ACCESS = re.compile(r"LDL|STL")
 FLOAT64_ARITHMETIC = re.compile(r"D(ADD|MUL|FMA|SETP|MNMX)|.*\.F64|MUFU\..*64H")
 FLOAT_ATOMIC = re.compile(r"(ATOM[GS]?|REDG?)\.(.*\.)?(B?F\d\d|CAS)")
@@ -93,27 +94,22 @@ def link(ptx, capability):
 def compile_cubins(call, dtype, capability):
     """The kernels that `call` would launch on a matrix of `dtype`, compiled for another GPU if need be."""
     x = load_backend("cuda").xp.empty((16, 1024), dtype)
-    from gpuact.kernels import plan
-    from gpuact.kernels.cuda import compiler as cuda_compiler
-    from gpuact.kernels.cuda import launch as cuda_launch
+    from gpuact.kernels.cuda import compiler, driver, launch
+    from gpuact.runtime import cuda
 
     cubins = []
 
-    def compile_only(device, kernel, variant, *details):
-        cubins.append(
-            link(cuda_compiler.ptx(kernel, variant._replace(capability=capability), *details), capability)
-        )
-        return mock.Mock()
+    def compile_only(ptx, capability):
+        cubins.append(link(ptx, capability))
 
-    plan.plan.cache_clear()
-    try:
-        with (
-            mock.patch.object(cuda_launch, "_load", compile_only),
-            mock.patch("gpuact.replay.layouts", return_value=None),
-        ):
-            call(x)
-    finally:
-        plan.plan.cache_clear()
+    h100 = {"multiprocessors": 132, "shared_bytes": 226 * 1024}
+    device, backend = mock.Mock(capability=capability, **h100), cuda.Device(0)
+    with (
+        mock.patch.object(driver, "device", return_value=device),
+        mock.patch.object(launch, "compiler", mock.Mock(ptx=compiler.ptx, link=compile_only)),
+        mock.patch.dict(cuda.BACKENDS, {type(x): lambda array: backend}),
+    ):
+        call(x)
     return cubins
 
 
@@ -209,12 +205,14 @@ def test_copies_to_shared_memory_are_waited_for(capability):
 def instructions_per_byte(code):
     """On the path of whole vectors: all that can come before a 128-bit access. Branches count both ways."""
     accesses = matching(WIDE_LOAD, code) | matching(WIDE_STORE, code)
+    edges = matching(GLOBAL_ACCESS, code) - accesses
     path, size = set(accesses), 0
     while size < len(path):
         size = len(path)
         for address in reversed(code):
-            if path.intersection(code[address].successors):
+            if address not in edges and path.intersection(code[address].successors):
                 path.add(address)
+    assert min(code) in path
     return sum(code[address].opcode != "NOP" for address in path) / (16 * len(accesses))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuact.kernels.plan import Allocate, Launch, Planner
-from gpuact.kernels.specs import BFLOAT16, FLOAT32
+from gpuact.kernels.specs import BFLOAT16, FLOAT32, Recipe
 from gpuact.kernels.views import Shape
 from gpuact.runtime.backend import BACKENDS, Array, Backend
 
@@ -24,14 +24,15 @@ except ImportError as error:
         "CUDA arrays need gpuact's GPU extra: pip install 'gpuact[cuda13]', or 'gpuact[cuda12]' with CUDA 12"
     ) from error
 
-from gpuact.kernels.cuda import launch as cuda_launch
+from gpuact.kernels.cuda import driver
+from gpuact.kernels.cuda.planner import DEFAULT_SHAPE, CudaPlanner, MapShape, flat
 
 
 class Device(Backend):
     library = cupy
 
-    def __init__(self, index: int) -> None:
-        self.index = index
+    def __init__(self, index: int, map_shape: MapShape = DEFAULT_SHAPE) -> None:
+        self.index, self.map_shape = index, map_shape
 
     def __str__(self) -> str:
         return f"on GPU {self.index}"
@@ -57,7 +58,7 @@ class Device(Backend):
         return (*[0 if x is None else x.data.ptr for x in arrays], cupy.cuda.get_current_stream().ptr)
 
     def planner(self, allocate: Allocate, launch: Callable[[Launch], None], misalignments: Shape) -> Planner:
-        return cuda_launch.CudaPlanner(allocate, launch, self.index, misalignments)
+        return CudaPlanner(allocate, launch, self.index, misalignments, self.map_shape)
 
     def as_current(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if cupy.cuda.runtime.getDevice() == self.index:
@@ -66,7 +67,19 @@ class Device(Backend):
             return function(*arguments)
 
     def matmul_type(self, dtype: np.dtype) -> np.dtype:
-        return FLOAT32 if dtype == BFLOAT16 and cuda_launch.capability_of(self.index) < (8, 0) else dtype
+        return FLOAT32 if dtype == BFLOAT16 and driver.device(self.index).capability < (8, 0) else dtype
+
+    def flat_size(self, arrays: Sequence[Array]) -> int:
+        first = arrays[0]
+        for x in arrays:
+            if not (type(x) is cupy.ndarray and x.data.device_id == self.index and x.flags.c_contiguous):
+                return 0
+            if x is not first and (x.shape != first.shape or x.dtype != first.dtype):
+                return 0
+        return first.size
+
+    def flat(self, recipe: Recipe, dtype: np.dtype, inputs: int) -> Launch:
+        return flat(recipe, dtype, inputs, self.index, self.map_shape)
 
 
 device = functools.cache(Device)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..plan import Axis, Launch, Loop, Planner
+from ..plan import Axis, Launch, Loop, LoopPlanner
 from ..specs import BIT, Operand, Recipe, Spec
 from ..views import View
 from . import copy, entry, kernels, threads
@@ -36,7 +36,7 @@ _WORTH_SHARING = 2**16
 """Fewer rows than that, each longer than this, are cut into parts for the threads."""
 
 
-class CpuPlanner(Planner):
+class CpuPlanner(LoopPlanner):
     shortest_row = 8
 
     def prepare(self, loop: Loop) -> Launch:

@@ -20,7 +20,7 @@ from numba import typeof
 
 from .. import cache
 from ..isolation import isolated
-from .intrinsics import Variant
+from .variant import Variant
 
 
 @functools.cache

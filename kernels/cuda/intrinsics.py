@@ -1,177 +1,187 @@
-"""What a `@cuda.jit` kernel calls to touch elements. Each factory returns an instruction for one `Spec`."""
+"""What the `@cuda.jit` kernels call for maps and sums. Each factory makes an instruction for one variant."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from llvmlite import ir
-from numba import types
 
-from ..graph.values import Value
-from ..llvm.intrinsics import Scalars, along_row, instruction, moved, read, write
-from ..llvm.target import I8, I64, call
-from ..specs import Access, Spec
-from .target import SHARED, Gpu
+from ..graph.graph import Graph
+from ..llvm.intrinsics import Scalars, instruction, integers
+from ..llvm.lowering import lower
+from ..llvm.target import I32, I64, Registers
+from . import indexing, teams
+from .packs import Pack
+from .target import Gpu
+from .variant import ADDRESSES, COLUMN, PHASE, REMAINING, Route, Variant, Walk
 
-
-class Variant(NamedTuple):
-    """A spec as one kernel runs it. A pack is `lanes` neighbouring elements."""
-
-    spec: Spec
-    capability: tuple[int, int]
-    lanes: int
-    alignment: int
-
-    def target(self, builder: ir.IRBuilder) -> Gpu:
-        return Gpu(builder, self.spec, self.lanes, self.capability, self.alignment)
-
-    @property
-    def no_totals(self) -> tuple[Any, ...]:
-        """A thread keeps a row total as one number, and a column total as one for each lane."""
-        totals = self.spec.totals.values()
-        count = sum(self.lanes if total.access is Access.COLUMN_TOTAL else 1 for total in totals)
-        return (self.spec.compute.type(self.spec.recipe.combine.value),) * count
+advance = instruction(returns=0)(indexing.moved)
+"""advance(place, hop, steps)"""
 
 
-def map_packs(variant: Variant, count: int = 1, spacing: int = 0) -> Any:
-    """(addresses, numbers, index): `count` packs, `spacing` elements apart, all loaded before any store."""
-    spec = variant.spec
+def locate(variant: Variant) -> Any:
+    """(place, index, axes)"""
 
-    @instruction()
-    def emit(builder: ir.IRBuilder, addresses: Scalars, numbers: Scalars, index: ir.Value) -> None:
-        target = variant.target(builder)
-        places = [
-            along_row(builder, spec, addresses, builder.add(index, I64(k * spacing))) for k in range(count)
-        ]
-        for place, inputs in [(place, read(target, spec, place)) for place in places]:
-            write(target, spec, place, inputs, numbers)
+    @instruction(returns=0)
+    def emit(builder: ir.IRBuilder, place: Scalars, index: ir.Value, axes: Any) -> Scalars:
+        return indexing.locate(builder, place, index, axes, variant.is_wide)
 
     return emit
+
+
+def _first_place(
+    builder: ir.IRBuilder, variant: Variant, addresses: Scalars, walk: Walk, thread: ir.Value
+) -> Scalars:
+    place = [
+        *indexing.locate(
+            builder, [I64(0), walk.size, walk.phase, *addresses], thread, walk.grid, variant.is_wide
+        )
+    ]
+    if variant.is_ragged:
+        place[COLUMN] = builder.sub(place[COLUMN], builder.and_(place[PHASE], I64(variant.lanes - 1)))
+    place[REMAINING] = builder.select(
+        builder.icmp_signed("<", thread, walk.threads), place[REMAINING], I64(0)
+    )
+    return place
+
+
+def first_place(variant: Variant) -> Any:
+    """(addresses, walk, thread). A thread beyond the walk gets a place with no live lanes."""
+
+    @instruction(returns=integers(ADDRESSES + len(variant.routes)))
+    def emit(builder: ir.IRBuilder, addresses: Scalars, walk: Any, thread: ir.Value) -> Scalars:
+        return _first_place(builder, variant, addresses, Walk(*walk), thread)
+
+    return emit
+
+
+def evaluate(graph: Graph, target: Gpu, inputs: Mapping[int, Registers], numbers: Scalars) -> list[Registers]:
+    return lower(graph, target, [inputs.get(k, ()) for k in range(max(inputs, default=0) + 1)], numbers)
+
+
+def map_packs(variant: Variant, count: int, spacing: int) -> Any:
+    """(addresses, numbers, walk, thread): the packs of `count` threads, all loaded before any is stored."""
+    graph, first_output = variant.spec.recipe.map, len(variant.spec.inputs)
+
+    @instruction()
+    def emit(
+        builder: ir.IRBuilder, addresses: Scalars, numbers: Scalars, walk: Any, thread: ir.Value
+    ) -> None:
+        target, walk, loaded = Gpu(builder, variant, variant.lanes), Walk(*walk), []
+        for n in range(count):
+            place = _first_place(builder, variant, addresses, walk, builder.add(thread, I64(n * spacing)))
+            pack = Pack(target, place, walk)
+            loaded.append((pack, {k: target.when(pack.is_live, lambda: pack.fetch(k)) for k in graph.inputs}))  # noqa: B023
+        for pack, words in loaded:
+            with builder.if_then(pack.is_live):
+                results = evaluate(graph, target, {k: pack.decode(k, words[k]) for k in words}, numbers)
+                pack.store_all(dict(enumerate(results, first_output)))
+
+    return emit
+
+
+def no_sums(variant: Variant) -> tuple[Any, ...]:
+    count = sum(map(variant.sum_lanes, variant.summed))
+    return (variant.spec.compute.type(variant.spec.recipe.combine.value),) * count
+
+
+def _store_run_totals(pack: Pack, walk: Walk, totals: Mapping[int, ir.Value], is_wanted: ir.Value) -> None:
+    """Merge totals along the run over the teams that lie side by side, and let the first of them store."""
+    target, builder, combine = pack.target, pack.builder, pack.variant.spec.recipe.combine
+    if totals:
+        merged = teams.across_lanes(target, [*totals.values()], combine, I32(1), walk.width)
+        side = builder.and_(target.special("tid.x"), builder.sub(builder.trunc(walk.width, I32), I32(1)))
+        with builder.if_then(builder.and_(is_wanted, builder.icmp_signed("==", side, I32(0)))):
+            pack.store_all({k: [total] for k, total in zip(totals, merged, strict=True)})
 
 
 def fold_pack(variant: Variant) -> Any:
-    """(totals, addresses, numbers): map one pack, and return the totals with its terms."""
+    """(sums, place, numbers, walk): map one pack, and return the sums with its terms."""
+    spec, combine = variant.spec, variant.spec.recipe.combine
+    outputs = range(len(spec.inputs), len(spec.operands))
+    per_step = [k for k in outputs if variant.routes[k] is Route.SAME and k not in variant.summed]
+    folded = [*per_step, *variant.summed]
 
     @instruction(returns=0)
-    def emit(builder: ir.IRBuilder, totals: Scalars, addresses: Scalars, numbers: Scalars) -> Scalars:
-        target = variant.target(builder)
-        terms = write(target, variant.spec, addresses, read(target, variant.spec, addresses), numbers)
-        return _accumulate(target, variant.spec, totals, terms)
+    def emit(builder: ir.IRBuilder, sums: Scalars, place: Scalars, numbers: Scalars, walk: Any) -> Scalars:
+        target, walk = Gpu(builder, variant, variant.lanes), Walk(*walk)
+        pack, nothing = Pack(target, place, walk), target.constant(target.real, combine.value)
+
+        def terms() -> Scalars:
+            values = evaluate(spec.recipe.map, target, pack.load(spec.recipe.map.inputs), numbers)
+            results = dict(zip(outputs, values, strict=True))
+            found: list[ir.Value] = []
+            pack.store_all({k: x for k, x in results.items() if k not in folded})
+            for k, lanes in zip(folded, pack.masked([results[k] for k in folded], nothing), strict=True):
+                found += lanes if variant.sum_lanes(k) > 1 else [target.merge_parts(lanes, combine)]
+            return found
+
+        found = target.when(pack.is_live, terms, lambda like: [nothing] * len(like))
+        has_run = builder.icmp_signed(">", place[REMAINING], I64(0))
+        _store_run_totals(pack, walk, dict(zip(per_step, found, strict=False)), has_run)
+        return teams.merged(target, sums, found[len(per_step) :], combine)
 
     return emit
 
 
-def _accumulate(target: Gpu, spec: Spec, totals: Scalars, terms: list[Value]) -> Scalars:
-    combine = spec.recipe.combine
-    scalars: list[ir.Value] = []
-    for term, total in zip(terms, spec.totals.values(), strict=True):
-        scalars += term.parts if total.access is Access.COLUMN_TOTAL else [target.merge_parts(term, combine)]
-    return [target.merge(total, scalar, combine) for total, scalar in zip(totals, scalars, strict=True)]
+def across_team(variant: Variant) -> Any:
+    """(sums, width, team)"""
+
+    @instruction(returns=0)
+    def emit(builder: ir.IRBuilder, sums: Scalars, width: ir.Value, team: ir.Value) -> Scalars:
+        return teams.across_team(
+            Gpu(builder, variant, 1), sums, variant.spec.recipe.combine, width, team, I32(0)
+        )
+
+    return emit
 
 
-def store_totals(variant: Variant) -> Any:
+def store_sums(variant: Variant) -> Any:
+    """(sums, place, walk, is_leader). All threads must come here."""
+
     @instruction()
-    def emit(builder: ir.IRBuilder, addresses: Scalars, totals: Scalars) -> None:
-        target, share = variant.target(builder), len(totals) // len(variant.spec.totals)
-        for k, (position, total) in enumerate(variant.spec.totals.items()):
-            target.store(total, addresses[position], Value(target, totals[k * share : (k + 1) * share]))
+    def emit(builder: ir.IRBuilder, sums: Scalars, place: Scalars, walk: Any, is_leader: ir.Value) -> None:
+        # The first run may be cut short, but every partial total must be written.
+        walk, rest = Walk(*walk), iter(sums)
+        pack = Pack(Gpu(builder, variant, variant.lanes), [place[COLUMN], walk.length, *place[PHASE:]], walk)
+        totals = {k: [next(rest) for _ in range(variant.sum_lanes(k))] for k in variant.summed}
+        along_run = {k: totals.pop(k)[0] for k in variant.summed if variant.routes[k] is Route.SAME}
+        _store_run_totals(pack, walk, along_run, is_leader)
+        with builder.if_then(builder.and_(is_leader, pack.is_live)):
+            pack.store_all(totals)
+
+    return emit
+
+
+def add_partial(variant: Variant) -> Any:
+    """(total, address): a tuple of one total, with the term at that address."""
+
+    @instruction(returns=0)
+    def emit(builder: ir.IRBuilder, total: Scalars, address: ir.Value) -> Scalars:
+        target = Gpu(builder, variant, 1)
+        return teams.merged(
+            target, total, target.load(variant.spec.inputs[0], address), variant.spec.recipe.combine
+        )
 
     return emit
 
 
 def merge(variant: Variant) -> Any:
     @instruction(returns=0)
-    def emit(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-        return variant.target(builder).merge(a, b, variant.spec.recipe.combine)
+    def emit(builder: ir.IRBuilder, a: Scalars, b: Scalars) -> Scalars:
+        return teams.merged(Gpu(builder, variant, 1), a, b, variant.spec.recipe.combine)
 
     return emit
 
 
-# A row in shared memory: the first input's elements, then the next input's. A thread's share of it is
-# its first column, the step to its next pack, where the row starts in shared memory, and the row's length.
-
-
-def _places(
-    builder: ir.IRBuilder, spec: Spec, addresses: Scalars, share: Scalars, pack: ir.Value
-) -> tuple[Scalars, Scalars]:
-    """Where a pack lies in global memory, and in shared memory."""
-    (first, step, origin, columns), module = share, builder.module
-    if "gpuact_rows" not in module.globals:
-        rows = ir.GlobalVariable(module, ir.ArrayType(I8, 0), "gpuact_rows", addrspace=SHARED)
-        rows.linkage, rows.align = "external", 16
-    base, itemsize = builder.ptrtoint(module.globals["gpuact_rows"], I64), I64(spec.storage.itemsize)
-    column = builder.add(first, builder.mul(pack, step))
-    starts = [builder.add(origin, builder.mul(columns, I64(k))) for k in range(len(spec.inputs))]
-    shared = [builder.add(base, builder.mul(builder.add(start, column), itemsize)) for start in starts]
-    return along_row(builder, spec, addresses, column), shared
-
-
-def stash_pack(variant: Variant) -> Any:
-    """(addresses, share, pack): copy one pack of each input into shared memory."""
-    spec, size = variant.spec, variant.lanes * variant.spec.storage.itemsize
+def store_output(variant: Variant) -> Any:
+    """(which, address, total), in the dtype of that output."""
 
     @instruction()
-    def emit(builder: ir.IRBuilder, addresses: Scalars, share: Scalars, pack: ir.Value) -> None:
-        target = variant.target(builder)
-        for source, place in zip(*_places(builder, spec, addresses, share, pack), strict=False):
-            target.stash(source, place, size)
+    def emit(builder: ir.IRBuilder, which: ir.Value, address: ir.Value, total: Scalars) -> None:
+        for k, output in enumerate(variant.spec.outputs):
+            with builder.if_then(builder.icmp_signed("==", which, I64(k))):
+                Gpu(builder, variant, 1).store(output, address, total)
 
     return emit
-
-
-def await_stash(variant: Variant) -> Any:
-    """(): wait for this thread's copies. It reads no others."""
-
-    @instruction()
-    def emit(builder: ir.IRBuilder) -> None:
-        variant.target(builder).await_stash()
-
-    return emit
-
-
-def use_stashed_pack(variant: Variant) -> Any:
-    """(totals, addresses, known, share, pack): `fold_pack`, from shared memory."""
-    spec = variant.spec
-
-    @instruction(returns=0)
-    def emit(
-        builder: ir.IRBuilder, totals: Any, addresses: Any, known: Any, share: Any, pack: Any
-    ) -> Scalars:
-        target = variant.target(builder)
-        addresses, places = _places(builder, spec, addresses, share, pack)
-        inputs = [target.load(operand, at, SHARED) for operand, at in zip(spec.inputs, places, strict=True)]
-        return _accumulate(target, spec, totals, write(target, spec, addresses, inputs, known))
-
-    return emit
-
-
-# Index arithmetic. A 64-bit division costs more than most activations, so the host prepares a multiplier.
-
-
-def divisor(length: int) -> tuple[int, int, int]:
-    """`length`, with a multiplier and a shift that divide any index below 2⁶² by it."""
-    shift = (length - 1).bit_length()
-    return length, 2 ** (62 + shift) // length + 1, shift
-
-
-def _divide(builder: ir.IRBuilder, index: ir.Value, divisor: Scalars) -> Scalars:
-    length, multiplier, shift = divisor
-    quotient = builder.lshr(
-        call(builder, "__nv_umul64hi", I64, builder.shl(index, I64(2)), multiplier), shift
-    )
-    return [quotient, builder.sub(index, builder.mul(quotient, length))]
-
-
-divide = instruction(returns=types.UniTuple(types.int64, 2))(_divide)
-"""divmod(index, divisor)"""
-
-
-@instruction(returns=0)
-def locate(
-    builder: ir.IRBuilder, addresses: Scalars, index: ir.Value, divisors: Any, strides: Any
-) -> Scalars:
-    """The addresses of item `index` of a grid. The last axis needs no divisor."""
-    for axis_divisor, axis_strides in zip(divisors, strides[:-1], strict=False):
-        index, position = _divide(builder, index, axis_divisor)
-        addresses = moved(builder, addresses, axis_strides, position)
-    return moved(builder, addresses, strides[-1], index)

@@ -1,132 +1,136 @@
-"""The `@cuda.jit` kernels. They take a raw address for each operand, and all indices have 64 bits."""
+"""The `@cuda.jit` kernels. They take a raw address for each operand. `variant` explains their words."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from numba import from_dtype
-
-from ..llvm.intrinsics import advance
-from . import intrinsics as cuda_steps
+from . import intrinsics, stages
 from .compiler import load_numba_cuda
-from .intrinsics import Variant, divide, locate
+from .intrinsics import advance
+from .variant import Sum, Variant, Walk
 
 cuda = load_numba_cuda()
 
-WARP, WHOLE_WARP = 32, 0xFFFFFFFF
+CHAIN = 64
+"""The most partial totals that are added one after another."""
 
 
-def contiguous(variant: Variant, threads: int, packs: int) -> Any:
-    """Blocks of `packs` 16-byte accesses per thread, then blocks of single elements for what is left."""
-    lanes, tile = variant.lanes, threads * packs * variant.lanes
-    map_packs = cuda_steps.map_packs(variant, packs, spacing=threads * lanes)
-    map_element = cuda_steps.map_packs(variant._replace(lanes=1))
+def mapping(variant: Variant, threads: int, packs: int) -> Any:
+    """A thread maps a few packs, a block's width apart."""
+    map_packs = intrinsics.map_packs(variant, packs, spacing=threads)
 
     @cuda.jit
-    def kernel(addresses: Any, numbers: Any, tiles: int, size: int) -> None:
-        block, thread = cuda.blockIdx.x, cuda.threadIdx.x
-        if block < tiles:
-            map_packs(addresses, numbers, block * tile + thread * lanes)
-        else:
-            index = tiles * tile + (block - tiles) * threads + thread
-            if index < size:
-                map_element(addresses, numbers, index)
+    def kernel(addresses: Any, numbers: Any, walk: Walk) -> None:
+        map_packs(addresses, numbers, walk, cuda.blockIdx.x * (threads * packs) + cuda.threadIdx.x)
 
     return kernel
 
 
-def strided(variant: Variant) -> Any:
-    """A thread for each pack of any grid."""
-    map_pack = cuda_steps.map_packs(variant)
+def summing(variant: Variant) -> Any:
+    """A map in which each team also leaves partial totals of its own, so there are no atomics."""
+    first_place, fold_pack = intrinsics.first_place(variant), intrinsics.fold_pack(variant)
+    across_team, store_sums = intrinsics.across_team(variant), intrinsics.store_sums(variant)
+    no_sums = intrinsics.no_sums(variant)
 
     @cuda.jit
-    def kernel(addresses: Any, numbers: Any, size: int, divisors: Any, strides: Any) -> None:
-        index = cuda.grid(1)
-        if index < size:
-            map_pack(locate(addresses, index, divisors, strides), numbers, 0)
+    def kernel(addresses: Any, numbers: Any, walk: Walk) -> None:
+        thread, sums = cuda.grid(1), no_sums
+        place = first_place(addresses, walk, thread)
+        for step in range(walk.steps):
+            sums = fold_pack(sums, advance(place, walk.hop, step), numbers, walk)
+        is_leader = (thread & (walk.team - 1) * walk.width == 0) & (thread < walk.threads)
+        store_sums(across_team(sums, walk.width, walk.team), place, walk, is_leader)
 
     return kernel
 
 
-def folding(variant: Variant, axis: int) -> Any:
-    """Like `strided`, but a thread hops along `axis` and leaves its own partial totals: no atomics."""
-    fold_pack, store_totals = cuda_steps.fold_pack(variant), cuda_steps.store_totals(variant)
-    no_totals = variant.no_totals
+def finishing(variant: Variant) -> Any:
+    """A team adds up the partial totals of one element. Blocks take the outputs in turn."""
+    locate, add_partial, merge = (
+        intrinsics.locate(variant),
+        intrinsics.add_partial(variant),
+        intrinsics.merge(variant),
+    )
+    across_team, store_output = intrinsics.across_team(variant), intrinsics.store_output(variant)
+    outputs, nothing = (
+        len(variant.spec.outputs),
+        (variant.spec.compute.type(variant.spec.recipe.combine.value),),
+    )
 
     @cuda.jit
-    def kernel(
-        addresses: Any, numbers: Any, size: int, divisors: Any, strides: Any, hop: Any, end: int
-    ) -> None:
-        index = cuda.grid(1)
-        if index < size:
-            addresses, totals = locate(addresses, index, divisors, strides), no_totals
-            position = divide(divide(index, divisors[0])[0] if axis else index, divisors[axis])[1]
-            for _ in range(divide(end - 1 - position, divisors[axis])[0] + 1):
-                totals = fold_pack(totals, addresses, numbers)
-                addresses = advance(addresses, hop, 1)
-            store_totals(addresses, totals)
+    def kernel(addresses: Any, numbers: Any, sums: tuple[Sum, ...]) -> None:
+        which, thread = (
+            cuda.blockIdx.x % outputs,
+            cuda.blockIdx.x // outputs * cuda.blockDim.x + cuda.threadIdx.x,
+        )
+        job, total = sums[which], nothing
+        element, term = locate((0, 0), thread, job.grid)
+        source, target = locate((addresses[which], addresses[outputs + which]), element, job.kept)
+        is_leader = (term == 0) & (element < job.elements)
+        while (term < job.terms) & (element < job.elements):
+            chain, stop = nothing, min(job.terms, term + CHAIN * job.team)
+            while term < stop:
+                chain, term = add_partial(chain, locate((source,), term, job.reduced)[0]), term + job.team
+            total = merge(total, chain)
+        total = across_team(total, job.width, job.team)
+        if is_leader:
+            store_output(which, target, total)
 
     return kernel
 
 
-def rowwise(variant: Variant) -> Any:
-    """A team of 2^team_bits threads reads a row once, into shared memory, and runs every stage from there."""
-    stages = [variant._replace(spec=stage) for stage in variant.spec.stages]
-    first, last, has_two_stages = _reduce_row(stages[0]), _reduce_row(stages[-1]), len(stages) == 2
-    stash, finish = cuda_steps.stash_pack(variant), cuda_steps.use_stashed_pack(variant)
-    await_stash, lanes, inputs = cuda_steps.await_stash(variant), variant.lanes, len(variant.spec.inputs)
+def whole_rows(variant: Variant) -> Any:
+    """A team reads its row once, into shared memory, and runs the whole program from there."""
+    first_place, stash_pack = intrinsics.first_place(variant), stages.stash_pack(variant)
+    totals_of_held, summarise = stages.totals_of_held(variant), stages.summarise(variant)
+    map_pack = stages.map_pack(variant)
 
     @cuda.jit
-    def kernel(
-        addresses: Any, numbers: Any, rows: int, divisors: Any, strides: Any, columns: int, team_bits: int
-    ) -> None:
-        team, row = 1 << team_bits, cuda.grid(1) >> team_bits
-        addresses, member = locate(addresses, row, divisors, strides), cuda.threadIdx.x & team - 1
-        # Threads past the last row have no packs, but still take part in shuffles and barriers.
-        packs = (columns // lanes - member + team - 1) >> team_bits if row < rows else 0
-        share = member * lanes, team * lanes, (cuda.threadIdx.x >> team_bits) * inputs * columns, columns
-        for pack in range(packs):
-            stash(addresses, share, pack)
-        await_stash()
-        known = numbers + first(addresses, numbers, share, packs, team)
-        if has_two_stages:
-            known = known + last(addresses, known, share, packs, team)
-        for pack in range(packs):
-            finish((), addresses, known, share, pack)
+    def kernel(addresses: Any, numbers: Any, walk: Walk) -> None:
+        place = first_place(addresses, walk, cuda.grid(1))
+        for step in range(walk.steps):
+            stash_pack(place, walk, step)
+        is_leader = cuda.threadIdx.x & (walk.team - 1) * walk.width == 0
+        summary = summarise(totals_of_held(place, numbers, walk), place, numbers, walk, is_leader)
+        for step in range(walk.steps):
+            map_pack(summary, place, numbers, walk, step)
 
     return kernel
 
 
-def _reduce_row(stage: Variant) -> Any:
-    fold_pack, merge = cuda_steps.use_stashed_pack(stage), cuda_steps.merge(stage)
-    no_totals, real = stage.no_totals, from_dtype(stage.spec.compute)
+def row_parts(variant: Variant) -> Any:
+    """A block takes the totals of one part of its rows, as if that were all of them."""
+    first_place, stash_pack = intrinsics.first_place(variant), stages.stash_pack(variant)
+    totals_of_held, store_part = stages.totals_of_held(variant), stages.store_part(variant)
 
-    @cuda.jit(device=True)
-    def across_warp(total: float, width: int) -> float:
-        while width > 1:
-            width >>= 1
-            total = merge(total, cuda.shfl_xor_sync(WHOLE_WARP, total, width))
-        return total
+    @cuda.jit
+    def kernel(addresses: Any, numbers: Any, walk: Walk) -> None:
+        place = first_place(addresses[:-1], walk, cuda.grid(1))
+        for step in range(walk.steps):
+            stash_pack(place, walk, step)
+        totals = totals_of_held(place, numbers, walk)
+        if cuda.threadIdx.x < walk.width:
+            store_part(addresses[-1], cuda.blockIdx.x * walk.width + cuda.threadIdx.x, totals)
 
-    @cuda.jit(device=True)
-    def across_team(total: float, team: int) -> float:
-        total = across_warp(total, min(team, WARP))
-        if team > WARP:  # such a team has the block to itself
-            warp_totals = cuda.shared.array(WARP, real)
-            if cuda.laneid == 0:
-                warp_totals[cuda.threadIdx.x // WARP] = total
-            cuda.syncthreads()
-            total = across_warp(warp_totals[cuda.laneid & team // WARP - 1], team // WARP)
-            cuda.syncthreads()
-        return total
+    return kernel
 
-    @cuda.jit(device=True)
-    def reduce_row(addresses: Any, known: Any, share: Any, packs: int, team: int) -> Any:
-        totals = no_totals
-        for pack in range(packs):
-            totals = fold_pack(totals, addresses, known, share, pack)
-        for _ in range(len(totals)):
-            totals = totals[1:] + (across_team(totals[0], team),)  # noqa: RUF005
-        return totals
 
-    return reduce_row
+def merged_rows(variant: Variant) -> Any:
+    """A block merges all `parts` of its rows, which is little work, and then maps its own share of them."""
+    first_place, locate = intrinsics.first_place(variant), intrinsics.locate(variant)
+    totals_of_parts, summarise = stages.totals_of_parts(variant), stages.summarise(variant)
+    map_pack = stages.map_pack(variant)
+
+    @cuda.jit
+    def kernel(addresses: Any, numbers: Any, walk: Walk, blocks: Any, parts: int) -> None:
+        place = first_place(addresses[:-1], walk, cuda.grid(1))
+        share, first = locate((0, 0), cuda.blockIdx.x + 0, blocks)
+        own = first + cuda.threadIdx.x, first + parts, cuda.blockDim.x + 0
+        is_leader = (share == 0) & (cuda.threadIdx.x & (walk.team - 1) * walk.width == 0)
+        summary = summarise(
+            totals_of_parts(addresses[-1], own, numbers, walk), place, numbers, walk, is_leader
+        )
+        for step in range(walk.steps):
+            map_pack(summary, place, numbers, walk, step)
+
+    return kernel

@@ -2,38 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 from llvmlite import ir
 
-from ..graph.values import Value
-from ..llvm.target import I1, I8, I16, I32, I64, Target, call, vector
-from ..specs import BFLOAT16, BIT, Access, Operand, Spec
+from ..llvm.intrinsics import Scalars
+from ..llvm.target import I1, I16, I32, I64, Registers, Target, call, vector
+from ..specs import BFLOAT16, BIT, Dtype, Operand
+from .variant import WIDEST_ACCESS, Variant
 
 GLOBAL, SHARED = 1, 3
 """NVVM's address spaces."""
 
-WIDEST_ACCESS = 16
-
 _REGISTER_CLASSES = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
 
 
-class Gpu(Target):
-    """`parts` neighbouring elements. An access is aligned to its size or to `alignment`, if less."""
+def _undefined(like: Scalars) -> Scalars:
+    return [ir.Constant(x.type, ir.Undefined) for x in like]
 
-    def __init__(
-        self,
-        builder: ir.IRBuilder,
-        spec: Spec,
-        parts: int,
-        capability: tuple[int, int],
-        alignment: int,
-    ) -> None:
-        super().__init__(builder, spec, parts)
-        self.coarse, self.has_ampere, self.alignment = (
-            spec.storage.itemsize == 2,
-            capability >= (8, 0),
-            alignment,
-        )
+
+class Gpu(Target):
+    """`parts` neighbouring elements. Their stored bits travel in *words*, of 32 bits where they fill one."""
+
+    def __init__(self, builder: ir.IRBuilder, variant: Variant, parts: int) -> None:
+        super().__init__(builder, variant.spec, parts, coarse=variant.spec.storage.itemsize == 2)
+        self.variant, self.has_ampere = variant, variant.capability >= (8, 0)
 
     def register(self, element: ir.Type) -> ir.Type:
         return element
@@ -44,8 +38,8 @@ class Gpu(Target):
     def any(self, condition: ir.Value) -> ir.Value:
         return condition
 
-    def library(self, *arguments: ir.Value, function: str) -> ir.Value:
-        return call(self.builder, f"__nv_{function}{'f' * (self.info.bits == 32)}", self.real, *arguments)
+    def library(self, *arguments: ir.Value, detail: str) -> ir.Value:
+        return call(self.builder, f"__nv_{detail}{'f' * (self.info.bits == 32)}", self.real, *arguments)
 
     def _ptx(self, instruction: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
         kinds = [argument.type for argument in arguments]
@@ -59,10 +53,14 @@ class Gpu(Target):
         return call(self.builder, f"__nv_{'f' if self.info.bits == 32 else 'd'}mul_rn", self.real, a, b)
 
     def fmod(self, a: ir.Value, b: ir.Value) -> ir.Value:
-        return self.library(a, b, function="fmod")
+        return self.library(a, b, detail="fmod")
 
-    def approximate(self, x: ir.Value, *, function: str) -> ir.Value:
-        return self._ptx(f"{function}.approx.ftz.f32", self.real, x)
+    def approximate(self, x: ir.Value, *, detail: str) -> ir.Value:
+        return self._ptx(f"{detail}.approx.ftz.f32", self.real, x)
+
+    def take(self, address: ir.Value, index: ir.Value) -> ir.Value:
+        offset = self.bitwise("mul", self.builder.sext(index, I64), self.spec.compute.itemsize)
+        return self.load(Operand(self.spec.compute), self.builder.add(address, offset))[0]
 
     def at_least(self, x: ir.Value, low: ir.Value) -> ir.Value:
         if self.has_ampere and self.info.bits == 32:
@@ -83,41 +81,140 @@ class Gpu(Target):
     def encode_bfloat16(self, x: ir.Value) -> ir.Value:
         return self._ptx("cvt.rn.bf16.f32", I16, x) if self.has_ampere else super().encode_bfloat16(x)
 
+    def when(
+        self,
+        condition: ir.Value,
+        then: Callable[[], Scalars],
+        otherwise: Callable[[Scalars], Scalars] = _undefined,
+    ) -> Scalars:
+        """The results of one of two branches. The second is shown the first's, for their types."""
+        builder = self.builder
+        with builder.if_else(condition) as (holds, fails):
+            with holds:
+                first, first_end = then(), builder.block
+            with fails:
+                second, second_end = otherwise(first), builder.block
+        merged = [builder.phi(x.type) for x in first]
+        for phi, a, b in zip(merged, first, second, strict=True):
+            phi.add_incoming(a, first_end)
+            phi.add_incoming(b, second_end)
+        return merged
+
+    def special(self, name: str) -> ir.Value:
+        """A register such as tid.x."""
+        return call(self.builder, f"llvm.nvvm.read.ptx.sreg.{name}", I32)
+
+    # Between elements and words
+
+    def word(self, dtype: Dtype) -> ir.IntType:
+        bits = _bits(dtype)
+        return ir.IntType(max(bits, min(32, bits * self.parts)))
+
+    def join(self, elements: Scalars, dtype: Dtype) -> Scalars:
+        kind, bits = self.word(dtype), _bits(dtype)
+        words = [kind(0)] * (len(elements) * bits // kind.width)
+        for lane, element in enumerate(elements):
+            k, shift = divmod(lane * bits, kind.width)
+            words[k] = self.builder.or_(
+                words[k], self.bitwise("shl", self.builder.zext(element, kind), shift)
+            )
+        return words
+
+    def split(self, words: Scalars, dtype: Dtype) -> Scalars:
+        kind = ir.IntType(_bits(dtype))
+        if kind == I16 and words[0].type == I32:
+            pairs = [self.builder.bitcast(word, ir.VectorType(I16, 2)) for word in words]
+            return [self.builder.extract_element(pair, I32(lane)) for pair in pairs for lane in range(2)]
+        shifts = range(0, words[0].type.width, kind.width)
+        return [
+            self.builder.trunc(self.bitwise("lshr", word, shift), kind) for word in words for shift in shifts
+        ]
+
+    def decode_words(self, words: Scalars, dtype: Dtype) -> Registers:
+        if not isinstance(dtype, np.dtype):
+            return self.split(words, dtype)
+        if dtype.type is BFLOAT16.type and words[0].type == I32:
+            halves = ((self.bitwise("shl", word, 16), self.bitwise("and_", word, -0x10000)) for word in words)
+            return [self.builder.bitcast(half, self.real) for pair in halves for half in pair]
+        return [self.decode(bits, dtype) for bits in self.split(words, dtype)]
+
+    def encode_words(self, x: Registers, dtype: Dtype) -> Scalars:
+        if not isinstance(dtype, np.dtype):
+            return self.join(x, dtype)
+        if dtype.itemsize == 2 and dtype.kind != "i" and self.has_ampere and self.parts > 1:
+            name = f"cvt.rn.{'bf16' if dtype.type is BFLOAT16.type else 'f16'}x2.f32"
+            return [self._ptx(name, I32, high, low) for low, high in zip(x[::2], x[1::2], strict=True)]
+        return self.join([self.encode(part, dtype) for part in x], dtype)
+
     # Memory
 
-    def load(self, operand: Operand, address: ir.Value, space: int = GLOBAL) -> Value:
-        dtype = operand.dtype
-        if dtype == BIT:
-            return self._load_mask(address)
-        count = 1 if operand.access is Access.SAME else self.parts
-        words = self._load_words(address, count * dtype.itemsize, max(4, dtype.itemsize), space)
-        if dtype.itemsize > 2 or count == 1:
-            parts = [self.decode(word, dtype) for word in words]
-        else:
-            parts = [half for word in words for half in self._decode_pair(word, dtype)]
-        return Value(self, parts * (self.parts // count))
+    def load(self, operand: Operand, address: ir.Value) -> Registers:
+        """One element."""
+        return self.decode_words([self.load_element(operand.dtype, address)], operand.dtype)
 
-    def store(self, operand: Operand, address: ir.Value, x: Value) -> None:
-        dtype = operand.dtype
-        if dtype == BIT:
-            self._store_mask(address, x)
-        elif dtype.itemsize > 2 or len(x.parts) == 1:
-            self._store_words(address, [self.encode(part, dtype) for part in x.parts], GLOBAL)
-        else:
-            pairs = zip(x.parts[::2], x.parts[1::2], strict=True)
-            self._store_words(address, [self._encode_pair(*pair, dtype) for pair in pairs], GLOBAL)
+    def store(self, operand: Operand, address: ir.Value, x: Registers) -> None:
+        self.store_words(address, [self.encode(x[0], operand.dtype)])  # type: ignore[arg-type]
 
-    def stash(self, source: ir.Value, place: ir.Value, size: int) -> None:
-        """Start a copy from global to shared memory. All of a thread's copies can be in flight at once."""
-        if not self.has_ampere or not 4 <= size <= self.alignment:
-            self._store_words(place, self._load_words(source, size, min(size, 4), GLOBAL), SHARED)
-            return
-        policy = "cg" if size == WIDEST_ACCESS else "ca"
+    def load_element(self, dtype: Dtype, address: ir.Value) -> ir.Value:
+        if dtype is not BIT:
+            return self.load_words(address, ir.IntType(_bits(dtype)), 1)[0]
+        (byte,) = self.load_words(self.bitwise("lshr", address, 3), ir.IntType(8), 1)
+        position = self.bitwise("and_", self.builder.trunc(address, byte.type), 7)
+        return self.builder.trunc(self.builder.lshr(byte, position), I1)
+
+    def load_words(self, address: ir.Value, kind: ir.IntType, count: int, space: int = GLOBAL) -> Scalars:
+        words = []
+        for pointer, alignment in self._accesses(address, kind, count, space):
+            access = self.builder.load(pointer, align=alignment)
+            words += [self.builder.extract_element(access, I32(lane)) for lane in range(access.type.count)]
+        return words
+
+    def store_words(self, address: ir.Value, words: Scalars, space: int = GLOBAL) -> None:
+        for pointer, alignment in self._accesses(address, words[0].type, len(words), space):
+            count = pointer.type.pointee.count
+            self.builder.store(vector(self.builder, words[:count]), pointer, align=alignment)
+            words = words[count:]
+
+    def _accesses(
+        self, address: ir.Value, kind: ir.IntType, count: int, space: int
+    ) -> Sequence[tuple[ir.Value, int]]:
+        total = count * kind.width // 8
+        size = min(total, WIDEST_ACCESS)
+        pointer = ir.VectorType(kind, 8 * size // kind.width).as_pointer(space)
+        alignment = size if self.variant.is_aligned or space == SHARED else 1
+        starts = (self.bitwise("add", address, offset) for offset in range(0, total, size))
+        return [(self.builder.inttoptr(start, pointer), alignment) for start in starts]
+
+    def load_shifted(self, address: ir.Value, count: int) -> Scalars:
+        """`count` words from any address. This reads up to 16 bytes more on each side."""
+        builder, offset = self.builder, self.builder.trunc(address, I32)
+        words = self.load_words(self.bitwise("and_", address, -WIDEST_ACCESS), I32, count + 4)
+        for distance in (2, 1):
+            skips = builder.icmp_unsigned("!=", self.bitwise("and_", offset, 4 * distance), I32(0))
+            words = [
+                self.select(skips, far, near) for near, far in zip(words, words[distance:], strict=False)
+            ]
+        bits = self.bitwise("shl", offset, 3)
+        return [self._ptx("shf.r.wrap.b32", I32, words[k], words[k + 1], bits) for k in range(count)]
+
+    def shared_memory(self) -> ir.Value:
+        module = self.builder.module
+        if "gpuact_shared" not in module.globals:
+            array = ir.GlobalVariable(
+                module, ir.ArrayType(ir.IntType(8), 0), "gpuact_shared", addrspace=SHARED
+            )
+            array.linkage, array.align = "external", WIDEST_ACCESS
+        return self.builder.trunc(self.builder.ptrtoint(module.globals["gpuact_shared"], I64), I32)
+
+    def start_copy(self, place: ir.Value, source: ir.Value, size: int) -> None:
+        """From global to shared memory. All of a thread's copies can be in flight at once."""
         self._ordered(
-            f"cp.async.{policy}.shared.global [$0], [$1], {size};", self.builder.trunc(place, I32), source
+            f"cp.async.{'cg' if size == WIDEST_ACCESS else 'ca'}.shared.global [$0], [$1], {size};",
+            place,
+            source,
         )
 
-    def await_stash(self) -> None:
+    def await_copies(self) -> None:
         if self.has_ampere:
             self._ordered("cp.async.wait_all;")
 
@@ -128,56 +225,6 @@ class Gpu(Target):
             ir.FunctionType(ir.VoidType(), kinds), text, constraints, arguments, side_effect=True
         )
 
-    def _load_words(self, address: ir.Value, size: int, word_size: int, space: int) -> list[ir.Value]:
-        word_size, words = min(word_size, size), []
-        for offset in range(0, size, WIDEST_ACCESS):
-            kind = ir.VectorType(ir.IntType(8 * word_size), min(size, WIDEST_ACCESS) // word_size)
-            access = self.builder.load(self._pointer(address, offset, kind, space), align=self._align(size))
-            words += [self.builder.extract_element(access, I32(lane)) for lane in range(kind.count)]
-        return words
 
-    def _store_words(self, address: ir.Value, words: list[ir.Value], space: int) -> None:
-        word_size = words[0].type.width // 8
-        for first in range(0, len(words), WIDEST_ACCESS // word_size):
-            access = vector(self.builder, words[first : first + WIDEST_ACCESS // word_size])
-            pointer = self._pointer(address, first * word_size, access.type, space)
-            self.builder.store(access, pointer, align=self._align(len(words) * word_size))
-
-    def _align(self, size: int) -> int:
-        return min(size, self.alignment)
-
-    def _pointer(self, address: ir.Value, offset: int, kind: ir.Type, space: int = GLOBAL) -> ir.Value:
-        return self.builder.inttoptr(self.bitwise("add", address, offset), kind.as_pointer(space))
-
-    def _decode_pair(self, word: ir.Value, dtype: np.dtype) -> list[ir.Value]:
-        if dtype == BFLOAT16:
-            halves = self.bitwise("shl", word, 16), self.bitwise("and_", word, -0x10000)
-            return [self.builder.bitcast(half, self.real) for half in halves]
-        pair = self.builder.bitcast(word, ir.VectorType(I16, 2))
-        return [self.decode_float16(self.builder.extract_element(pair, I32(lane))) for lane in range(2)]
-
-    def _encode_pair(self, low: ir.Value, high: ir.Value, dtype: np.dtype) -> ir.Value:
-        if self.has_ampere:
-            return self._ptx(f"cvt.rn.{'bf16' if dtype == BFLOAT16 else 'f16'}x2.f32", I32, high, low)
-        return self.builder.bitcast(vector(self.builder, [self.encode(x, dtype) for x in (low, high)]), I32)
-
-    # A thread's share of a mask is one whole byte, or one bit.
-
-    def _load_mask(self, address: ir.Value) -> Value:
-        builder = self.builder
-        byte = builder.zext(builder.load(self._pointer(self.bitwise("lshr", address, 3), 0, I8)), I32)
-        if self.parts == 1:
-            byte = builder.lshr(byte, builder.trunc(self.bitwise("and_", address, 7), I32))
-        return Value(self, [builder.trunc(self.bitwise("lshr", byte, bit), I1) for bit in range(self.parts)])
-
-    def _store_mask(self, address: ir.Value, x: Value) -> None:
-        builder, bits = self.builder, I32(0)
-        for bit, part in enumerate(x.parts):
-            bits = builder.or_(bits, self.select(part, I32(1 << bit), I32(0)))
-        if self.parts > 1:
-            builder.store(builder.trunc(bits, I8), self._pointer(self.bitwise("lshr", address, 3), 0, I8))
-            return
-        word = self._pointer(builder.shl(self.bitwise("lshr", address, 5), I64(2)), 0, I32)
-        position = builder.trunc(self.bitwise("and_", address, 31), I32)
-        builder.atomic_rmw("and", word, builder.not_(builder.shl(I32(1), position)), "monotonic")
-        builder.atomic_rmw("or", word, builder.shl(bits, position), "monotonic")
+def _bits(dtype: Dtype) -> int:
+    return 1 if dtype is BIT else 8 * dtype.itemsize

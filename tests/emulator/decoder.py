@@ -3,6 +3,7 @@
 import enum
 import functools
 import itertools
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ class BasicBlock(NamedTuple):
     steps: list
     branch: Branch | None
     end: int
+    opcodes: Counter
 
 
 def decode(code):
@@ -47,7 +49,8 @@ def decode(code):
         branch = code[end - 1] if isinstance(code[end - 1], Branch) else None
         steps = [step(code[index], live[index + 1]) for index in range(start, end - bool(branch))]
         numbers = frozenset(n for n, bit in enumerate(reversed(f"{live[start]:b}")) if bit == "1")
-        blocks[start] = BasicBlock(wait_before(code[start]), numbers, steps, branch, end)
+        opcodes = Counter(getattr(instruction, "opcode", "bra") for instruction in code[start:end])
+        blocks[start] = BasicBlock(wait_before(code[start]), numbers, steps, branch, end, opcodes)
     return blocks
 
 

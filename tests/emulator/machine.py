@@ -14,9 +14,9 @@ from tests.emulator.memory import (
     SharedMemory,
     poisoned,
 )
+from tests.emulator.meters import WARP_SIZE, mode
 from tests.emulator.opcodes import PREDICATE, bits_of, width
 from tests.emulator.parser import SPECIAL_REGISTERS, parse
-from tests.emulator.transfers import WARP_SIZE
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
@@ -33,7 +33,7 @@ class Kernel:
 
     def __init__(self, ptx, name, device_id=0):
         program = parse(ptx, name)
-        self.device_id = device_id
+        self.ptx, self.device_id = ptx, device_id
         self.blocks = decode(program.code)
         self.max_threads = program.max_threads or MAX_THREADS_PER_BLOCK
         self.parameters = [variable for variable in program.variables if variable.space == "param"]
@@ -54,11 +54,13 @@ class Kernel:
         self.sizes[variable.space] = address + variable.size
         return address
 
-    def launch(self, grid, block, arguments, dynamic_shared=0):
-        """Run to the end, with each argument as bytes. Returns the bytes loaded from each allocation."""
+    def launch(self, grid, block, arguments, dynamic_shared=0, counts=None):
+        """Run to the end, with each argument as bytes."""
         grid, block = (*grid, 1, 1)[:3], (*block, 1, 1)[:3]
         self._check_launch(grid, block, dynamic_shared)
-        memory = {"global": GlobalMemory(self.device_id), "param": self._pack(arguments)}
+        if not mode.executes:
+            return
+        memory = {"global": GlobalMemory(self.device_id, counts), "param": self._pack(arguments)}
         block_count, block_size = math.prod(grid), math.prod(block)
         shared_size = self.sizes["shared"] + dynamic_shared
         per_batch = min(THREADS_PER_BATCH // block_size, SHARED_BYTES_PER_BATCH // max(shared_size, 1))
@@ -70,7 +72,6 @@ class Kernel:
             registers = special_registers(grid, block, range(first, first + count), dynamic_shared)
             with np.errstate(all="ignore"):
                 Batch(self.blocks, memory, count, block_size).run(registers | self.addresses)
-        return memory["global"].bytes_loaded
 
     def _check_launch(self, grid, block, dynamic_shared):
         for what, sizes, limits in (("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)):
@@ -84,9 +85,6 @@ class Kernel:
             )
 
     def _pack(self, arguments):
-        given, wanted = list(map(len, arguments)), [parameter.size for parameter in self.parameters]
-        if given != wanted:
-            raise LaunchError(f"the arguments have {given} bytes; the kernel's parameters have {wanted}")
         data = poisoned(self.sizes["param"])
         for parameter, argument in zip(self.parameters, arguments, strict=True):
             (start,) = self.addresses[parameter.address.number]
@@ -170,6 +168,8 @@ class Batch:
             self._execute(self.blocks[start], threads)
 
     def _execute(self, block, threads):
+        if counts := self.memory["global"].counts:
+            counts.execution(block.opcodes, threads.ids)
         for step in block.steps:
             step(threads)
         branch = block.branch

@@ -6,11 +6,11 @@ A space has `load(threads, addresses, size)` and `store(threads, addresses, cell
 
 import itertools
 import weakref
-from collections import Counter
 
 import numpy as np
 
 from tests.emulator.errors import KernelFault
+from tests.emulator.meters import mode
 
 # In every floating-point type this byte repeats to a NaN.
 POISON = 0xFF
@@ -46,7 +46,8 @@ class Allocation:
     """Global memory on one device. It is freed when the last reference to it goes."""
 
     def __init__(self, size, device_id):
-        self.data, self.size, self.device_id = poisoned(size), size, device_id
+        self.data = poisoned(size) if mode.executes else np.empty(size, np.uint8)
+        self.size, self.device_id = size, device_id
         self.ptr = next(_serial_numbers) << SPACING_BITS
         _allocations[self.ptr] = self
 
@@ -62,20 +63,27 @@ class Allocation:
 class GlobalMemory:
     """All allocations, as one launch on one device sees them."""
 
-    def __init__(self, device_id):
-        self.device_id = device_id
-        self.bytes_loaded = Counter()
+    def __init__(self, device_id, counts):
+        self.device_id, self.counts = device_id, counts
 
     def load(self, threads, addresses, size):
         loaded = np.empty(len(addresses), f"V{size}")
         for allocation, users, indices in self._locate(addresses, size):
             loaded[users] = cells_of(allocation.data, size).take(indices)
-            self.bytes_loaded[allocation.ptr] += size * len(indices)
+            if self.counts:
+                self.counts.access(
+                    self.counts.loaded, allocation.ptr, threads.ids[users], indices * size, size
+                )
         return loaded
 
     def store(self, threads, addresses, cells):
-        for allocation, users, indices in self._locate(addresses, cells.itemsize):
-            cells_of(allocation.data, cells.itemsize).put(indices, cells[users])
+        size = cells.itemsize
+        for allocation, users, indices in self._locate(addresses, size):
+            cells_of(allocation.data, size).put(indices, cells[users])
+            if self.counts:
+                self.counts.access(
+                    self.counts.stored, allocation.ptr, threads.ids[users], indices * size, size
+                )
 
     def _locate(self, addresses, size):
         regions = addresses >> SPACING_BITS

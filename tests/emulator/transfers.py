@@ -4,9 +4,9 @@ import numpy as np
 
 from tests.emulator.errors import KernelFault
 from tests.emulator.integers import BINARY
+from tests.emulator.meters import WARP_SIZE
 from tests.emulator.opcodes import INTEGER, NUMBER, PREDICATE, S64, U32, Operation, opcode
 
-WARP_SIZE = 32
 ADDRESS = [S64, S64]
 # These choose a cache policy, and change no result.
 CACHE_HINTS = r"(?:\.(?:nc|ca|cg|cs|lu|wb|wt|L1::\w+|L2::\w+))*"

@@ -1,40 +1,18 @@
-"""`cupy.cuda`: two devices like an H100, their memory, and the loading and launching of kernels."""
+"""`cupy.cuda`: devices, their memory and their streams."""
 
 import threading
-import weakref
-from collections import Counter
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import NamedTuple
 
-import numpy as np
-
-from tests.emulator.errors import LaunchError
-from tests.emulator.machine import DEFAULT_SHARED_BYTES, Kernel
+from tests.emulator.driver import DEVICE_COUNT
 from tests.emulator.memory import Allocation
 
-DEVICE_COUNT = 2
 LEGACY_STREAM = 1
-MAX_SHARED_BYTES = 227 * 1024
-MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # in the driver's enum of function attributes
-
-
-class Launch(NamedTuple):
-    ptx: str
-    grid: tuple
-    block: tuple
-    shared_mem: int
-    device: int
-    bytes_loaded: Counter  # by the address at which an allocation starts
-
-
-launches = []
-"""Every launch so far, oldest first."""
 
 
 class _CurrentDevices(threading.local):
     def __init__(self):
-        self.stack = [0]
+        self.stack, self.streams = [0], []
 
 
 _current = _CurrentDevices()
@@ -43,19 +21,10 @@ _current = _CurrentDevices()
 @dataclass
 class Device:
     id: int = field(default_factory=lambda: runtime.getDevice())
-    compute_capability = "90"
 
     def __post_init__(self):
         if self.id not in range(DEVICE_COUNT):
             raise RuntimeError(f"invalid device ordinal {self.id}")
-
-    @property
-    def attributes(self):
-        return {
-            "MaxSharedMemoryPerBlock": DEFAULT_SHARED_BYTES,
-            "MaxSharedMemoryPerBlockOptin": MAX_SHARED_BYTES,
-            "MultiProcessorCount": 132,
-        }
 
     def synchronize(self):
         pass
@@ -111,74 +80,22 @@ class Stream:
         pass
 
     def __enter__(self):
+        _current.streams.append(self)
         return self
 
     def __exit__(self, *exception):
-        pass
+        _current.streams.pop()
+
+
+_NULL_STREAM = Stream()
 
 
 def get_current_stream(device_id=-1):
-    return Stream()
-
-
-class Module:
-    def load(self, cubin):
-        self.ptx, self.device_id = cubin.decode(), runtime.getDevice()
-
-    def get_function(self, name):
-        return Function(self, name)
-
-
-_functions = weakref.WeakValueDictionary()
-
-
-class Function:
-    def __init__(self, module, name):
-        self.module, self.kernel = module, Kernel(module.ptx, name, module.device_id)
-        self.ptr = id(self)
-        _functions[self.ptr] = self
-
-    def __call__(self, grid, block, args, shared_mem=0):
-        if not (isinstance(grid, tuple) and isinstance(block, tuple)):
-            raise TypeError("grid and block must be tuples")
-        device = runtime.getDevice()
-        if device != self.module.device_id:
-            raise LaunchError(f"a kernel loaded on device {self.module.device_id} was launched on {device}")
-        bytes_loaded = self.kernel.launch(grid, block, list(map(_packed, args)), shared_mem)
-        launches.append(Launch(self.module.ptx, grid, block, shared_mem, device, bytes_loaded))
-
-
-def _packed(argument):
-    """CuPy looks only at the argument's own type, never at the kernel's parameter."""
-    match argument:
-        case np.generic() | np.ndarray(size=1):
-            return argument.tobytes()
-        case bool():
-            return np.bool_(argument).tobytes()
-        case int():
-            return np.int64(argument).tobytes()
-        case float():
-            return np.float64(argument).tobytes()
-        case object(data=MemoryPointer(ptr=address)) | MemoryPointer(ptr=address):
-            return _packed(address)
-    raise TypeError(f"Unsupported type {type(argument)}")
-
-
-def _set_function_attribute(ptr, attribute, value):
-    kernel = _functions[ptr].kernel
-    if attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES:
-        raise NotImplementedError(f"function attribute {attribute}")
-    if kernel.sizes["shared"] + value > MAX_SHARED_BYTES:
-        raise LaunchError(f"{value} bytes of dynamic shared memory do not fit beside the kernel's own")
-    kernel.max_dynamic_shared = value
+    return _current.streams[-1] if _current.streams else _NULL_STREAM
 
 
 runtime = SimpleNamespace(
     getDevice=lambda: _current.stack[-1],
     getDeviceCount=lambda: DEVICE_COUNT,
     pointerGetAttributes=lambda address: SimpleNamespace(device=Allocation.at(address).device_id),
-)
-driver = SimpleNamespace(
-    funcSetAttribute=_set_function_attribute,
-    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=MAX_DYNAMIC_SHARED_SIZE_BYTES,
 )

@@ -1,0 +1,218 @@
+"""A thread's accesses to one pack, in global and in shared memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+
+from llvmlite import ir
+
+from ..llvm.intrinsics import Scalars
+from ..llvm.target import I1, I8, I32, I64, Registers
+from ..specs import BIT, Dtype
+from .indexing import positions
+from .target import SHARED, Gpu
+from .variant import ADDRESSES, COLUMN, REMAINING, WIDEST_ACCESS, Axis, Route, Walk, slot_size, slots
+
+
+class Pack:
+    """Its *live* lanes are those inside the run. It may touch memory only if it has some."""
+
+    def __init__(self, target: Gpu, place: Scalars, walk: Walk) -> None:
+        self.target, self.builder, self.variant = target, target.builder, target.variant
+        builder, kind = self.builder, I64 if self.variant.is_wide else I32
+        self.column, remaining, length = (
+            builder.trunc(x, kind) for x in (place[COLUMN], place[REMAINING], walk.length)
+        )
+        self.addresses, self.run = place[ADDRESSES:], walk.run
+        self.is_ragged = self.variant.is_ragged and target.parts > 1
+        start = self._most(self.column, kind(0)) if self.variant.is_ragged else self.column
+        end = self._least(length, remaining)
+        self.is_live, self._room = builder.icmp_signed("<", start, end), builder.sub(end, self.column)
+        self._first = builder.trunc(builder.sub(start, self.column), I32)
+        self._stop = builder.trunc(self._least(self._room, kind(target.parts)), I32)
+        self.is_whole = self._has_margins(0) if self.is_ragged else self.is_live
+
+    def _least(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
+
+    def _most(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.builder.select(self.builder.icmp_signed(">", a, b), a, b)
+
+    def _has_margins(self, margin: int) -> ir.Value:
+        kind, compare = self.column.type, functools.partial(self.builder.icmp_signed, ">=")
+        return self.builder.and_(
+            compare(self.column, kind(margin)), compare(self._room, kind(self.target.parts + margin))
+        )
+
+    def _lane_is_live(self, lane: int) -> ir.Value:
+        builder = self.builder
+        lanes = builder.sub(builder.shl(I32(1), self._stop), builder.shl(I32(1), self._first))
+        return builder.icmp_unsigned("!=", builder.and_(lanes, I32(1 << lane)), I32(0))
+
+    def masked(self, values: Sequence[Registers], nothing: ir.Value) -> Sequence[Registers]:
+        """With `nothing` in the lanes that are not live."""
+        if not self.is_ragged:
+            return values
+        lanes, flat = self.target.parts, [x for registers in values for x in registers]
+
+        def at_edge(_: Scalars) -> Scalars:
+            return [self.target.select(self._lane_is_live(k % lanes), x, nothing) for k, x in enumerate(flat)]
+
+        chosen = self.target.when(self.is_whole, lambda: flat, at_edge)
+        return [chosen[k : k + lanes] for k in range(0, len(flat), lanes)]
+
+    def address(self, k: int) -> ir.Value:
+        """Of the first lane of an operand whose elements lie side by side."""
+        itemsize = self.variant.spec.operands[k].dtype.itemsize
+        offset = self.target.bitwise("mul", self.builder.sext(self.column, I64), itemsize)
+        return self.builder.add(self.addresses[k], offset)
+
+    def _lane_address(self, k: int, lane: ir.Value) -> ir.Value:
+        builder, kind = self.builder, self.column.type
+        if self.variant.routes[k] is not Route.LANES:
+            offset = self.target.bitwise("mul", lane, self.variant.spec.operands[k].dtype.itemsize)
+            return builder.add(self.address(k), builder.zext(offset, I64))
+        column = builder.add(self.column, builder.zext(lane, kind))
+        found = positions(builder, column, self.run, self.variant.is_wide)
+        offsets = map(builder.mul, found, (builder.trunc(Axis(*axis).strides[k], kind) for axis in self.run))
+        return builder.add(self.addresses[k], builder.sext(functools.reduce(builder.add, offsets), I64))
+
+    def load(self, positions: Iterable[int]) -> dict[int, Registers]:
+        return {k: self.decode(k, self.fetch(k)) for k in positions}
+
+    def fetch(self, k: int) -> Scalars:
+        """An input's words, which a thread does not wait for until it uses them."""
+        target, operand, route = self.target, self.variant.spec.operands[k], self.variant.routes[k]
+        dtype, kind, lanes = operand.dtype, target.word(operand.dtype), range(target.parts)
+        if route is Route.SAME:
+            return [self.addresses[k] if operand.is_index else target.load_element(dtype, self.addresses[k])]
+        if operand.is_index:
+            return [self._lane_address(k, I32(lane)) for lane in lanes]
+
+        def by_lanes(_: object = None) -> Scalars:
+            # A lane outside the run reads its nearest neighbour inside, which needs no branch.
+            inside = [I32(lane) for lane in lanes]
+            if self.is_ragged:
+                inside = [
+                    self._most(self._least(lane, target.bitwise("sub", self._stop, 1)), self._first)
+                    for lane in inside
+                ]
+            return target.join(
+                [target.load_element(dtype, self._lane_address(k, lane)) for lane in inside], dtype
+            )
+
+        if route is Route.LANES:
+            return by_lanes()
+        if dtype is BIT:
+            return target.load_words(target.bitwise("lshr", self.address(k), 3), I8, 1)
+        size = target.parts * dtype.itemsize
+        if route is Route.SHIFTED:
+            is_inside = self._has_margins(WIDEST_ACCESS // dtype.itemsize)
+            return target.when(is_inside, lambda: target.load_shifted(self.address(k), size // 4), by_lanes)
+        whole = functools.partial(target.load_words, self.address(k), kind, 8 * size // kind.width)
+        return target.when(self.is_whole, whole, by_lanes) if self.is_ragged else whole()
+
+    def decode(self, k: int, words: Scalars) -> Registers:
+        target, operand = self.target, self.variant.spec.operands[k]
+        if operand.is_index:
+            registers: Registers = [self.builder.trunc(word, target.index) for word in words]
+        else:
+            registers = target.decode_words(words, operand.dtype)
+        return [*registers] * (target.parts // len(registers))
+
+    def store(self, k: int, x: Registers) -> None:
+        target, operand, route = self.target, self.variant.spec.operands[k], self.variant.routes[k]
+        if route is Route.SAME and operand.dtype is not BIT:
+            target.store(operand, self.addresses[k], x)
+            return
+        words = target.encode_words(x, operand.dtype)
+
+        def whole() -> Scalars:
+            target.store_words(self.address(k), words)
+            return []
+
+        def by_lanes(_: object = None) -> Scalars:
+            for lane, bits in enumerate(target.split(words, operand.dtype)):
+                with self.builder.if_then(self._lane_is_live(lane) if self.is_ragged else I1(1)):
+                    target.store_words(self._lane_address(k, I32(lane)), [bits])
+            return []
+
+        if operand.dtype is BIT:  # the planner gives each pack a byte of its own
+            target.store_words(target.bitwise("lshr", self.address(k), 3), words)
+        elif route is Route.LANES:
+            by_lanes()
+        elif self.is_ragged:
+            target.when(self.is_whole, whole, by_lanes)
+        else:
+            whole()
+
+    def store_all(self, results: Mapping[int, Registers]) -> None:
+        for k, x in results.items():
+            self.store(k, x)
+
+
+class HeldPack(Pack):
+    """A pack with room in shared memory. No other thread touches that room, so it needs no barrier."""
+
+    def __init__(self, target: Gpu, place: Scalars, walk: Walk, step: ir.Value) -> None:
+        super().__init__(target, place, walk)
+        builder, self._size = self.builder, slot_size(self.variant)
+        self._slots, count = slots(self.variant)
+        self._slot_stride = target.bitwise("mul", target.special("ntid.x"), self._size)
+        own = builder.add(target.shared_memory(), target.bitwise("mul", target.special("tid.x"), self._size))
+        self._base = builder.add(
+            own, builder.mul(builder.trunc(step, I32), target.bitwise("mul", self._slot_stride, count))
+        )
+
+    def _places(self, key: int | None) -> Scalars:
+        return [
+            self.builder.add(self._base, self.target.bitwise("mul", self._slot_stride, n))
+            for n in self._slots[key]
+        ]
+
+    def _put(self, key: int | None, words: Scalars) -> Scalars:
+        places = self._places(key)
+        share = len(words) // len(places)
+        for n, place in enumerate(places):
+            self.target.store_words(place, words[n * share : (n + 1) * share], SHARED)
+        return []
+
+    def _get(self, key: int | None, dtype: Dtype) -> Scalars:
+        target, places = self.target, self._places(key)
+        kind = target.word(dtype)
+        count = 8 * target.parts * dtype.itemsize // kind.width // len(places)
+        return [word for place in places for word in target.load_words(place, kind, count, SHARED)]
+
+    def stash(self, k: int) -> None:
+        target, route = self.target, self.variant.routes[k]
+        size = min(self._size, target.parts * self.variant.spec.operands[k].dtype.itemsize)
+
+        def by_registers(_: object = None) -> Scalars:
+            return self._put(k, Pack.fetch(self, k))
+
+        def directly() -> Scalars:
+            source = self.address(k) if route is Route.WHOLE else self._lane_address(k, I32(0))
+            for n, place in enumerate(self._places(k)):
+                target.start_copy(place, target.bitwise("add", source, n * size), size)
+            return []
+
+        is_one_access = route is Route.WHOLE or (target.parts == 1 and self.variant.is_aligned)
+        if not (target.has_ampere and is_one_access and size >= 4):
+            by_registers()
+        elif self.is_ragged:
+            target.when(self.is_whole, directly, by_registers)
+        else:
+            directly()
+
+    def fetch(self, k: int) -> Scalars:
+        return (
+            self._get(k, self.variant.spec.operands[k].dtype) if k in self.variant.held else super().fetch(k)
+        )
+
+    def remember(self, x: Registers) -> None:
+        self._put(None, self.target.encode_words(x, self.variant.spec.compute))
+
+    def recall(self) -> Registers:
+        compute = self.variant.spec.compute
+        return self.target.decode_words(self._get(None, compute), compute)

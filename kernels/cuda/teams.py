@@ -1,0 +1,124 @@
+"""Totals across threads, merged in a fixed order so that every run gives the same bits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from ..graph.rows import Combine
+from ..llvm.intrinsics import Scalars
+from ..llvm.target import I1, I32, call, vector
+from .target import SHARED, Gpu
+from .variant import WARP
+
+_BUTTERFLY = 3
+
+
+def repeat(
+    builder: ir.IRBuilder,
+    start: ir.Value,
+    stop: ir.Value,
+    following: Callable[[ir.Value], ir.Value],
+    state: Scalars,
+    body: Callable[[ir.Value, Scalars], Scalars],
+) -> Scalars:
+    """A loop that carries `state`. It is not unrolled: one pass is long, or there are few of them."""
+    before, test, inside, after = builder.block, *(builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    index, *carried = phis = [builder.phi(x.type) for x in (start, *state)]
+    builder.cbranch(builder.icmp_signed("<", index, stop), inside, after)
+    builder.position_at_end(inside)
+    results = body(index, carried)
+    for phi, first, later in zip(phis, (start, *state), (following(index), *results), strict=True):
+        phi.add_incoming(first, before)
+        phi.add_incoming(later, builder.block)
+    module = builder.module
+    loop = ir.MDValue(module, [module.add_metadata(["llvm.loop.unroll.disable"])], str(len(module.metadata)))
+    loop.operands = (loop, *loop.operands)
+    builder.branch(test).set_metadata("llvm.loop", loop)
+    builder.position_at_end(after)
+    return carried
+
+
+def merged(target: Gpu, totals: Scalars, terms: Scalars, combine: Combine) -> Scalars:
+    return [target.merge(total, term, combine) for total, term in zip(totals, terms, strict=True)]
+
+
+def _shuffled(builder: ir.IRBuilder, x: ir.Value, distance: ir.Value) -> ir.Value:
+    kind, result = ir.VectorType(I32, 2 if x.type == ir.DoubleType() else 1), ir.LiteralStructType([I32, I1])
+    words = [builder.extract_element(builder.bitcast(x, kind), I32(k)) for k in range(kind.count)]
+    pairs = [
+        call(
+            builder,
+            "llvm.nvvm.shfl.sync.i32",
+            result,
+            I32(-1),
+            I32(_BUTTERFLY),
+            word,
+            distance,
+            I32(WARP - 1),
+        )
+        for word in words
+    ]
+    return builder.bitcast(vector(builder, [builder.extract_value(pair, 0) for pair in pairs]), x.type)
+
+
+def across_lanes(
+    target: Gpu, totals: Scalars, combine: Combine, nearest: ir.Value, stop: ir.Value
+) -> Scalars:
+    """Merge the lanes of a warp that differ only in the bits from `nearest` up to `stop`."""
+    builder = target.builder
+
+    def with_partner(distance: ir.Value, totals: Scalars) -> Scalars:
+        return merged(target, totals, [_shuffled(builder, total, distance) for total in totals], combine)
+
+    nearest, stop = builder.trunc(nearest, I32), builder.trunc(stop, I32)
+    return repeat(builder, nearest, stop, lambda n: builder.add(n, n), totals, with_partner)
+
+
+def across_team(
+    target: Gpu, totals: Scalars, combine: Combine, width: ir.Value, team: ir.Value, exchange: ir.Value
+) -> Scalars:
+    """Every member gets its team's totals. All threads of the block must come here."""
+    builder, bitwise, size = target.builder, target.bitwise, target.spec.compute.itemsize
+    width, team, exchange = (builder.trunc(x, I32) for x in (width, team, exchange))
+    span, thread = builder.mul(width, team), target.special("tid.x")
+    spans_warps = builder.icmp_signed(">", span, I32(WARP))
+    totals = across_lanes(target, totals, combine, width, builder.select(spans_warps, I32(WARP), span))
+
+    def places(member: ir.Value) -> Scalars:
+        """Where the warp of that thread leaves this team's totals."""
+        first = builder.add(
+            builder.mul(bitwise("mul", bitwise("udiv", member, WARP), len(totals)), width),
+            builder.and_(thread, bitwise("sub", width, 1)),
+        )
+        base = builder.add(target.shared_memory(), exchange)
+        cells = (builder.add(first, bitwise("mul", width, k)) for k in range(len(totals)))
+        return [builder.add(base, bitwise("mul", cell, size)) for cell in cells]
+
+    def left_by(member: ir.Value) -> Scalars:
+        return [
+            builder.bitcast(target.load_words(at, target.integer, 1, SHARED)[0], target.real)
+            for at in places(member)
+        ]
+
+    def across_warps() -> Scalars:
+        with builder.if_then(builder.icmp_signed("<", bitwise("urem", thread, WARP), width)):
+            for place, total in zip(places(thread), totals, strict=True):
+                target.store_words(place, [builder.bitcast(total, target.integer)], SHARED)
+        call(builder, "llvm.nvvm.barrier0", ir.VoidType())
+        first = builder.and_(thread, builder.neg(span))
+        results = repeat(
+            builder,
+            bitwise("add", first, WARP),
+            builder.add(first, span),
+            lambda member: bitwise("add", member, WARP),
+            left_by(first),
+            lambda member, so_far: merged(target, so_far, left_by(member), combine),
+        )
+        call(builder, "llvm.nvvm.barrier0", ir.VoidType())
+        return results
+
+    return target.when(spans_warps, across_warps, lambda _: totals)

@@ -1,0 +1,159 @@
+"""What the planner tells a kernel: a `Variant` at compile time, and a `Walk` at the launch.
+
+A *run* is the elements along a loop's innermost axes. A thread takes a *pack* of neighbours in a run at a
+time, which is 16 bytes of the narrowest array. A *team* of threads shares a total.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..graph.graph import Graph
+from ..graph.rows import keeping
+from ..specs import Dtype, Recipe, Spec
+from ..views import Shape
+
+WARP = 32
+WIDEST_ACCESS = 16
+
+MOST_THREADS = 512
+"""In a block. With more, a second block could not load while the first one computes."""
+
+
+class Route(enum.Enum):
+    """How an operand's part of a pack gets to or from memory."""
+
+    WHOLE = enum.auto()
+    """In one aligned access, except at the edges of a run."""
+    SHIFTED = enum.auto()
+    """A misaligned input, cut from the aligned accesses around it."""
+    LANES = enum.auto()
+    """Element by element."""
+    SAME = enum.auto()
+    """It has one element for the whole run. Such an output is a total along the run."""
+
+    __hash__ = object.__hash__
+
+
+class Variant(NamedTuple):
+    """A spec as one kernel runs it."""
+
+    spec: Spec
+    capability: tuple[int, int]
+    lanes: int
+    """Elements in a pack."""
+    routes: tuple[Route, ...]
+    is_ragged: bool = False
+    """Whether a run may start or end inside a pack."""
+    is_aligned: bool = True
+    """Whether every element lies on a multiple of its size."""
+    is_wide: bool = False
+    """Whether indices, and distances within a run, take 64 bits."""
+    summed: tuple[int, ...] = ()
+    """The outputs that a thread adds up over its steps."""
+    held: tuple[int, ...] = ()
+    """The inputs that stay in shared memory."""
+    has_memo: bool = False
+    """Whether a row program's remembered value stays there too."""
+
+    @property
+    def total_lanes(self) -> int:
+        """How many rows of a row program a thread works on."""
+        return self.lanes if self.spec.axis else 1
+
+    def sum_lanes(self, position: int) -> int:
+        return 1 if self.routes[position] is Route.SAME else self.lanes
+
+
+@functools.lru_cache(maxsize=256)
+def memo_graphs(recipe: Recipe) -> tuple[Graph, Graph] | None:
+    """The last stage, writing the remembered value, and the map, reading it after the summary."""
+    rows = recipe.rows
+    assert rows is not None
+    return keeping(rows.stages[-1].terms, recipe.map, rows.inputs + len(rows.summary.results))
+
+
+def slot_size(variant: Variant) -> int:
+    """A thread's shared memory comes in slots, which alternate with its neighbours' so that banks do too."""
+    return min(WIDEST_ACCESS, variant.lanes * variant.spec.compute.itemsize)
+
+
+@functools.lru_cache(maxsize=256)
+def slots(variant: Variant) -> tuple[dict[int | None, Sequence[int]], int]:
+    """A held pack's slots by input, with the memo's under None, and how many there are in all."""
+    spec, count = variant.spec, 0
+    found: dict[int | None, Sequence[int]] = {}
+
+    def needed(dtype: Dtype) -> int:
+        return -(-variant.lanes * dtype.itemsize // slot_size(variant))
+
+    for k in variant.held:
+        found[k] = range(count, count := count + needed(spec.operands[k].dtype))
+    if not (variant.has_memo and (graphs := memo_graphs(spec.recipe))):
+        return found, count
+    # The memo takes the place of inputs that the map no longer reads.
+    free = [n for k in variant.held if k not in graphs[1].inputs for n in found[k]]
+    memo = [*free, *range(count, count + needed(spec.compute))][: needed(spec.compute)]
+    return {**found, None: memo}, max(count, memo[-1] + 1)
+
+
+class Axis(NamedTuple):
+    """The multiplier and the shift divide by the length, since a division costs more than an activation."""
+
+    length: int
+    multiplier: int
+    shift: int
+    strides: Shape
+
+
+def axis(length: int, strides: Shape, is_wide: bool) -> Axis:
+    """Exact for any index below 2³⁰, or below 2⁶² if wide."""
+    shift = (length - 1).bit_length()
+    return Axis(length, 2 ** ((62 if is_wide else 30) + shift) // length + 1, shift, strides)
+
+
+NARROW_LIMIT = 2**29
+"""Below this, an index is narrow even with a few blocks added."""
+
+COLUMN, REMAINING, PHASE, ADDRESSES = range(4)
+"""A *place* is a pack's column, the elements left from the start of its run, how far that start lies past
+the start of a pack, and then where the run starts in each operand."""
+
+
+class Walk(NamedTuple):
+    """Which packs each thread takes."""
+
+    threads: int
+    grid: tuple[Axis, ...]
+    """From a thread's index to its first place."""
+    run: tuple[Axis, ...]
+    """From a column to each operand's element."""
+    length: int
+    """Of a run."""
+    phase: int
+    hop: Shape
+    """From a place to the thread's next."""
+    steps: int
+    width: int
+    """Teams that lie side by side in a warp. Their members take turns."""
+    team: int
+    exchange: int
+    """Where in shared memory the warps of a team exchange totals."""
+    size: int
+    """The first place's remaining elements."""
+
+
+class Sum(NamedTuple):
+    """How one array of partial totals becomes an output."""
+
+    grid: tuple[Axis, ...]
+    """From a thread's index to an element of the output, and its first term of that."""
+    width: int
+    team: int
+    elements: int
+    kept: tuple[Axis, ...]
+    terms: int
+    reduced: tuple[Axis, ...]
