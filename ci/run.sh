@@ -36,6 +36,10 @@ echo "== the wheel, from another folder"
 echo "== notebooks"
 "$frameworks/python" ci/run_notebooks.py
 
+echo "== the benchmarks still run"
+"$frameworks/python" -m benchmarks --op silu dyt grad_silu --dtype float32 --size 1e5 --peer numpy --rounds 1
+"$frameworks/python" -m benchmarks.accuracy --op silu --libraries gpuact --stride 100003
+
 echo "== tests with PyTorch, on the oldest Python"
 "$frameworks/pytest" -q -n auto tests/test_torch.py
 

@@ -27,6 +27,7 @@ def mode():
     return environment
 
 inputs = [np.array([-1, 0, tiny, 0.3], dtype) for dtype, tiny in [("f4", 1e-45), ("f8", 5e-324)]]
+scale, guard = 0.3, np.float32(1e-40)
 wanted, bits = mode(), int(sys.argv[1])
 wanted[{word}] |= bits
 ctypes.CDLL(None).fesetenv(wanted)
@@ -35,9 +36,15 @@ import gpuact as ga
 from tests.backends import load_backend
 
 backend = load_backend({backend.name!r})
+ops = [
+    ga.relu,
+    ga.grad(ga.gelu.bind(approximate="tanh")),
+    ga.softmax.bind(scale=scale),
+    ga.activation(lambda x: np.log2(abs(x) + guard) + np.exp2(x)),
+]
 for x in inputs[: 2 if {backend.name!r} == "cpu" else 1]:
-    for y in backend.call(ga.relu.backward, x, np.ones_like(x)), backend.call(ga.gelu, x):
-        print(y.tobytes().hex())
+    for op in ops:
+        print(backend.call(op.backward, x, np.ones_like(x)).tobytes().hex())
 assert mode()[{word}] & {bits} == bits
 """
     usual, unusual = (
@@ -108,7 +115,7 @@ def test_first_calls_and_large_results_at_shutdown(tmp_path):
 
     def work(op, x=np.full(5_000_000, 2, np.float32)):
         try:
-            print(op(x)[-1])
+            print(op(x)[-1], op(x[:8])[-1], op.vjp(x[:8:2])[1](x[:4])[-1])
         except RuntimeError as error:
             print(error)
 
@@ -122,5 +129,5 @@ def test_first_calls_and_large_results_at_shutdown(tmp_path):
     options = {"GPUACT_CACHE_DIR": tmp_path, "GPUACT_NUM_THREADS": 3}
     at_exit, *_ = run_script(script + "atexit.register(work, ga.cube)", **options).splitlines()
     loaded, uncached = run_script(script, **options).splitlines()
-    assert at_exit == loaded == "8.0"
+    assert at_exit == loaded == "8.0 8.0 24.0"
     assert "shut down" in uncached

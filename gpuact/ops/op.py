@@ -11,8 +11,9 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 from numpy import ndarray
 
+from gpuact.kernels.float_mode import default_float_mode
 from gpuact.kernels.graph.values import Value, builder_of, refuse
-from gpuact.ops.declaration import Declaration, Definition
+from gpuact.ops.declaration import Declaration, Definition, Params
 from gpuact.ops.parameters import REQUIRED
 from gpuact.runtime.backend import Array
 from gpuact.runtime.rule import DY, Input
@@ -152,14 +153,16 @@ class Op:
 
     def task(self) -> Task:
         """The op as it is now. A user's formula is traced again, so a constant that it refers to is never stale."""
-        return self._task_of(self.declaration.define(self._complete)) if self._is_volatile else self._task
+        return self._task_of(self.declaration.define) if self._is_volatile else self._task
 
     def trace(self, *values: Value) -> Value:
         """The op as a step of a formula."""
         return self.declaration.trace(values, self._complete)
 
-    def _task_of(self, definition: Definition) -> Task:
-        return Task(self.name, *definition)
+    def _task_of(self, define: Callable[[Params], Definition | None]) -> Any:
+        with default_float_mode():  # tracing works out constants
+            definition = define(self._complete)
+        return definition and Task(self.name, *definition)
 
     @_lazy
     def _complete(self) -> dict[str, Any]:
@@ -170,15 +173,15 @@ class Op:
 
     @_lazy
     def _task(self) -> Task:
-        return self._task_of(self.declaration.define(self._complete))
+        return self._task_of(self.declaration.define)
 
     @_lazy
     def _from_output(self) -> Task:
-        if (definition := self.declaration.define_from_output(self._complete)) is None:
+        if (task := self._task_of(self.declaration.define_from_output)) is None:
             raise ValueError(
                 f"{self} has no backward_from_output: its output does not fix its gradient; use vjp"
             )
-        return self._task_of(definition)
+        return task
 
     @_lazy
     def _forward(self) -> Shortcut:

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuact.kernels.cpu import entry
 from gpuact.kernels.cpu.launch import CpuLaunch, flat_job
+from gpuact.kernels.float_mode import default_float_mode
 from gpuact.kernels.plan import Launch
 from gpuact.kernels.specs import FLOATS
 from gpuact.kernels.views import View
@@ -85,6 +86,7 @@ class Routine:
             ]
         )
 
+    @default_float_mode()
     def _plan(
         self,
         backend: Backend,
@@ -181,7 +183,8 @@ class _Routines(dict[str, Routine]):
         self._rule = rule
 
     def __missing__(self, name: str) -> Routine:
-        return self.setdefault(name, Routine(methods.METHODS[name](self._rule)))
+        with default_float_mode():  # differentiating works out constants
+            return self.setdefault(name, Routine(methods.METHODS[name](self._rule)))
 
 
 routines: Callable[[Rule], dict[str, Routine]] = functools.lru_cache(maxsize=512)(_Routines)

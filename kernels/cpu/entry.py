@@ -152,9 +152,11 @@ class Shortcut:
         lengths = [*(shape or ()), *[0] * _MOST_AXES][:_MOST_AXES]
         job, ndim = self._jobs.setdefault((dtype, shape), job), _ANY_SHAPE if shape is None else len(shape)
         # Entries are never changed, since another thread may be running their jobs.
-        self.table["entries"].view(_ENTRY)[place] = (
+        np.frombuffer(self.table["entries"], _ENTRY)[place] = (
             id(dtype.type),
-            job.ctypes.data,
+            job.__array_interface__["data"][
+                0
+            ],  # `ctypes` and `view` import a module, which fails at shutdown
             inputs,
             outputs,
             ndim,

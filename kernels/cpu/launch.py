@@ -62,7 +62,7 @@ class CpuLaunch:
 
     def __init__(self, job: np.ndarray) -> None:
         # Most of a job is room for axes that it does not have.
-        self.job = job.reshape(1).view(np.uint8)[: job_bytes(int(job["axes"]))].copy()
+        self.job = np.ndarray(job_bytes(int(job["axes"])), np.uint8, job).copy()
         self._enter = entry.by_address()
 
     def __call__(self, numbers: np.ndarray, buffers: Sequence[Any]) -> None:
