@@ -13,19 +13,41 @@ dask = pytest.importorskip("dask", reason="needs Dask")
 SHAPE = (12, 35)
 
 
+@ga.activation
+def affine(x, scale, shift):
+    return np.tanh(scale * x) + shift
+
+
 @pytest.fixture(autouse=True)
 def one_thread():
     with dask.config.set(scheduler="synchronous"):
         yield
 
 
+def chunked(array, seed=0):
+    return da.from_array(array, chunks=(2, 5 + seed, 16 - seed)[3 - array.ndim :])
+
+
 def lazily(function, *arrays, **params):
     """Each argument has its own chunks, and nothing may be computed until the result is asked for."""
-    chunked = [da.from_array(array, chunks=(5 + index, 16 - index)) for index, array in enumerate(arrays)]
     with dask.config.set(scheduler=lambda *_, **__: pytest.fail("computed too early")):
-        results = as_tuple(function(*chunked, **params))
-    assert all(isinstance(result, da.Array) and result.dtype == arrays[0].dtype for result in results)
-    return dask.compute(*results)
+        results = as_tuple(function(*(chunked(array, k) for k, array in enumerate(arrays)), **params))
+    assert all(isinstance(result, da.Array) for result in results)
+    computed = tuple(map(np.asarray, dask.compute(*results)))
+    assert [(y.dtype, y.shape) for y in results] == [(y.dtype, y.shape) for y in computed]
+    return computed
+
+
+def assert_as_eager(function, *arrays, **params):
+    pairs = zip(lazily(function, *arrays, **params), as_tuple(function(*arrays, **params)), strict=True)
+    for got, want in pairs:
+        assert_close(got, want, want.dtype)
+
+
+def assert_both_ways_as_eager(op, *arrays, **params):
+    y = op(*arrays, **params)
+    assert_as_eager(op, *arrays, **params)
+    assert_as_eager(op.backward, *arrays, np.asarray(normal(y.shape, y.dtype, seed=9)), **params)
 
 
 @pytest.mark.parametrize(
@@ -35,6 +57,8 @@ def lazily(function, *arrays, **params):
         pytest.param(ga.elu.bind(alpha=0.3).backward, 2, {}, id="backward"),
         pytest.param(ga.swiglu, 2, {"beta": 2.0}, id="gated"),
         pytest.param(ga.gated.backward, 3, {"activation": "silu"}, id="gated backward"),
+        pytest.param(ga.sigmoid.backward_from_output, 2, {}, id="from the output"),
+        pytest.param(ga.grad(ga.silu).backward, 2, {}, id="grad"),
     ],
 )
 def test_elementwise(function, count, params):
@@ -56,6 +80,63 @@ def test_softmax_along_an_axis_that_is_split(op, axis):
     assert_close(*lazily(op.backward, x, dy, axis=axis), op.backward(x, dy, axis=axis), np.float32)
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    [(SHAPE, (35,), ()), ((12, 1), (3, 1, 35), (1, 1)), ((), SHAPE, SHAPE), ((0, 35), (35,), ())],
+    ids=str,
+)
+def test_a_formula_broadcasts_and_its_gradients_are_summed_over_chunks(shapes):
+    assert_both_ways_as_eager(affine, *normals(*shapes))
+
+
+def test_shares_of_a_sum_are_not_rounded_to_16_bits():
+    dy = da.from_array(np.float16([60000, 60000, 1, 0, -60000, -60000]), chunks=2)
+    dx, _, dshift = dask.compute(*affine.backward(0 * dy, 1.0, np.float16(0), dy))
+    assert (dx.dtype, dshift.dtype, dshift) == (np.float16, np.float16, 1)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        ga.log_softmax.bind(causal=True, scale=0.5),
+        ga.logsumexp,
+        ga.logsumexp.bind(axis=0, keepdims=True),
+        ga.glu.bind(axis=1, activation="silu", gate="first"),
+    ],
+    ids=str,
+)
+def test_row_ops(op):
+    assert_both_ways_as_eager(op, normal((3, *SHAPE)))
+
+
+@pytest.mark.parametrize("convert", [np.asarray, chunked, np.ndarray.tolist])
+def test_a_mask_that_broadcasts(convert):
+    x, dy, keep = normal(SHAPE), normal(SHAPE, seed=1), normal(35) > 0
+    y = ga.softmax(x, where=keep)
+    assert_close(*lazily(ga.softmax, x, where=convert(keep)), y, np.float32)
+    for function, first in (ga.softmax.backward, x), (ga.softmax.backward_from_output, y):
+        assert_close(
+            *lazily(function, first, dy, where=convert(keep)), function(first, dy, where=keep), y.dtype
+        )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(("axis", "weight"), [(-1, None), (0, abs(normal(12)))], ids=["plain", "weighted"])
+def test_the_loss_is_reduced_over_all_chunks(reduction, axis, weight):
+    logits, loss = normal(SHAPE), ga.cross_entropy.bind(axis=axis, reduction=reduction)
+    labels = np.arange(SHAPE[axis + 1]) % 12
+    labels[:7] = -100
+    assert_both_ways_as_eager(loss, logits, labels, weight=weight)
+    assert_as_eager(loss.value_and_grad, logits, labels, weight=weight)
+    assert_as_eager(lambda logits: loss.backward(logits, labels.tolist(), 2.0, weight=weight), logits)
+
+
+def test_the_mean_over_no_rows_is_zero_and_a_bad_label_is_an_error():
+    assert_both_ways_as_eager(ga.cross_entropy, normal(SHAPE), np.full(12, -100))
+    with pytest.raises(ValueError, match="labels holds 35"):
+        lazily(ga.cross_entropy, normal(SHAPE), np.full(12, 35), weight=normal(35))
+
+
 def test_a_numpy_array_beside_a_dask_array():
     x, dy = normals(SHAPE, SHAPE)
     assert_identical(lazily(lambda x: ga.gelu.backward(x, dy), x), ga.gelu.backward(x, dy))
@@ -65,6 +146,47 @@ def test_chunks_of_unknown_size():
     x = normal(50)
     lazy = da.from_array(x, chunks=16)
     assert_identical(ga.gelu(lazy[lazy > 1]).compute(), ga.gelu(x[x > 1]))
+
+
+def test_a_split_axis_beside_unknown_row_counts():
+    x, scale, keep = normal(SHAPE), normal(35), normal(12) > -2
+    rows, labels = (
+        chunked(x)[da.from_array(keep, chunks=5)],
+        da.arange(12, chunks=5)[da.from_array(keep, chunks=5)],
+    )
+    for call in (
+        lambda x, labels: ga.softmax(x),
+        lambda x, labels: ga.log_softmax.backward(x, x, axis=0),
+        lambda x, labels: ga.logsumexp(x, axis=0, keepdims=True),
+        lambda x, labels: ga.cross_entropy(x, labels),
+        lambda x, labels: affine.backward(x, scale, 1.0, x)[1],
+    ):
+        assert_close(np.asarray(call(rows, labels).compute()), call(x[keep], np.arange(12)[keep]), np.float32)
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        affine(rows, x[keep], 1.0)
+
+
+def test_joining_rows_keeps_chunks_about_as_large_as_they_were():
+    y = ga.softmax(da.zeros((4096, 4096), chunks=(1024, 512)))
+    assert y.chunksize[1] == 4096
+    assert np.prod(y.chunksize) <= 1024 * 512
+
+
+def test_with_query_planning():
+    script = """
+    import dask.array as da
+    assert da.array_expr_enabled()
+    x, labels = np.arange(24.0).reshape(4, 6) / 7, np.arange(4)
+    scaled = ga.activation(lambda x, a: a * x)
+    for call in (
+        lambda x: ga.softmax.backward(x, x),
+        lambda x: ga.cross_entropy(x, labels),
+        lambda x: ga.cross_entropy.backward(x, labels, 1.0),
+        lambda x: scaled.backward(x, np.ones(6), x)[1],
+    ):
+        np.testing.assert_allclose(call(da.from_array(x, chunks=2)).compute(), call(x), rtol=1e-13)
+    """
+    run_script(script, DASK_ARRAY__QUERY_PLANNING=True)
 
 
 def test_different_ops_get_different_tasks():
@@ -98,7 +220,6 @@ def test_cuda_chunks(cuda):
         pytest.param(lambda x: ga.relu.vjp(x), id="vjp"),
         pytest.param(lambda x: ga.bias_act(x, x[0], activation=ga.relu), id="bias_act"),
         pytest.param(lambda x: ga.prelu(x, x[0]), id="prelu"),
-        pytest.param(lambda x: ga.glu(x), id="glu"),
         pytest.param(lambda x: ga.relu_layer(x, x), id="dense"),
     ],
 )
