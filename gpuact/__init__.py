@@ -3,6 +3,7 @@
 from gpuact.kernels.float_mode import default_float_mode
 
 with default_float_mode():  # importing parses and works out the kernels' constants
+    from gpuact import stored  # noqa: F401 (lets pickle find what stored ops refer to)
     from gpuact.checking import check
     from gpuact.kernels.cpu.threads import get_num_threads, set_num_threads
     from gpuact.ops.activations import activations
