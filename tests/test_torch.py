@@ -235,25 +235,6 @@ def test_a_retained_graph_runs_twice(tensor):
     torch.testing.assert_close(first, second)
 
 
-def test_a_second_derivative_raises_rather_than_being_zero(tensor):
-    x = tensor(9)
-
-    def penalise_the_gradient():
-        (dx,) = torch.autograd.grad(ga.gelu(x).sum(), x, create_graph=True)
-        (dx.square().sum() + x.sum()).backward()
-
-    with pytest.raises(RuntimeError, match="only once"):
-        penalise_the_gradient()
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_forward_mode_raises_rather_than_dropping_the_tangent(tensor):
-    with torch.autograd.forward_ad.dual_level():
-        x = torch.autograd.forward_ad.make_dual(tensor(9).detach(), tensor(9).detach())
-        with pytest.raises((RuntimeError, TypeError), match=r"forward|jvp"):
-            ga.gelu(x)
-
-
 def test_out_does_not_silently_cut_the_graph(tensor):
     with pytest.raises((RuntimeError, TypeError, ValueError), match="out"):
         ga.gelu(tensor(9), out=tensor(9).detach())

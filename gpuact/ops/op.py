@@ -162,7 +162,8 @@ class Op:
     def _task_of(self, define: Callable[[Params], Definition | None]) -> Any:
         with default_float_mode():  # tracing works out constants
             definition = define(self._complete)
-        return definition and Task(self.name, *definition)
+        is_named = define == self.declaration.define and not self._is_volatile
+        return definition and Task(self.name, *definition, self._params if is_named else None)
 
     @_lazy
     def _complete(self) -> dict[str, Any]:

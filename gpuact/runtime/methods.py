@@ -112,6 +112,7 @@ class Pullback(Method):
 
     def __init__(self, rule: Rule, originals: Sequence[View], keeps: Sequence[Kept]) -> None:
         super().__init__(rule)
+        self.originals, self.keeps = originals, keeps
         self._result, self._gradients = rule.result(*originals), _gradients(rule, originals)
         known = {k: view and Layout.like(view) for k, view in enumerate(originals)} | {RESULT: self._result}
         self._kept = [item if isinstance(item, Layout) else known[item] for item in keeps]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,11 +40,14 @@ def decline(inputs: tuple[Any, ...], out: Any) -> None:
 class Task:
     """A rule with the values of its run-time numbers. It never changes, and it pickles."""
 
-    __slots__ = ("_shortcuts", "name", "numbers", "routines", "rule")
+    __slots__ = ("_shortcuts", "name", "numbers", "params", "routines", "rule")
 
-    def __init__(self, name: str, rule: Rule, numbers: Sequence[float]) -> None:
+    def __init__(
+        self, name: str, rule: Rule, numbers: Sequence[float], params: Mapping[str, Any] | None = None
+    ) -> None:
+        """With `params`, it is what the op of this name does when it has those."""
         self.name, self.rule, self.numbers = name, rule, np.array(numbers, np.float64)
-        self.routines = routines(rule)
+        self.params, self.routines = params, routines(rule)
         self._shortcuts: dict[str, Shortcut] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,0 +1,76 @@
+"""The backend for tensors: kernels get addresses and strides, and results come from torch's allocator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuact.interop.torch import layouts
+from gpuact.kernels.cpu import launch as cpu_launch
+from gpuact.kernels.plan import Allocate, Launch, Planner
+from gpuact.kernels.specs import Recipe
+from gpuact.kernels.views import Shape, View, dense_strides
+from gpuact.runtime.backend import Backend
+
+
+class Tensors(Backend):
+    """On the CPU. It must be given only tensors that have memory of their own, to be read as it is."""
+
+    library, is_host = torch, True
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def __str__(self) -> str:
+        return f"on {self.device}"
+
+    def key(self, arrays: Sequence[Tensor | None]) -> tuple[Any, ...]:
+        key: tuple[Any, ...] = (self,)
+        for x in arrays:
+            key += (None,) if x is None else (x.dtype, x.shape, x.stride())
+        return key
+
+    address = staticmethod(Tensor.data_ptr)
+
+    def buffers(self, arrays: Sequence[Tensor | None]) -> tuple[int, ...]:
+        return tuple([0 if x is None else x.data_ptr() for x in arrays])
+
+    def planner(self, allocate: Allocate, launch: Callable[[Launch], None], misalignments: Shape) -> Planner:
+        return cpu_launch.CpuPlanner(allocate, launch)
+
+    def flat(self, recipe: Recipe, dtype: np.dtype, inputs: int) -> Launch:
+        return cpu_launch.flat(recipe, dtype, inputs)
+
+    def matmul_type(self, dtype: np.dtype) -> np.dtype:
+        return dtype
+
+    def view(self, array: Tensor, slot: int) -> View:
+        return layouts.view_of(array, slot)
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        copy = np.array(array, array.dtype.newbyteorder("="))
+        if copy.dtype.kind != "V":
+            return torch.tensor(copy, device=self.device)
+        return torch.tensor(copy.view(f"i{copy.itemsize}"), device=self.device).view(
+            layouts.torch_dtype(copy.dtype)
+        )
+
+    def allocator(self, dtype: np.dtype, shape: Shape, order: Sequence[int]) -> Callable[[], Tensor]:
+        strides, dtype = dense_strides(shape, order, 1), layouts.torch_dtype(dtype)
+        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
+
+    def flat_size(self, arrays: Sequence[Tensor | None]) -> int:
+        first = arrays[0]
+        for x in arrays:
+            if x is None or not x.is_contiguous():
+                return 0
+            if x is not first and (x.shape != first.shape or x.dtype is not first.dtype):
+                return 0
+        return first.numel()
+
+    empty_like = staticmethod(torch.empty_like)
