@@ -16,7 +16,7 @@ from ..llvm.target import I64
 from ..specs import TOTALS, Access, Dtype, Operand, Spec
 from . import compiler
 from .memory import reserve
-from .sweep import PREFETCH_BYTES, Place, Reach, Sweep
+from .sweep import NO_STRIDE, PREFETCH_BYTES, DownSweep, Place, Reach, Sweep
 from .target import Cpu
 
 Kernel = Callable[[int, int, int, int, int], None]
@@ -45,7 +45,9 @@ def kernel(spec: Spec, reach: Reach, is_short: bool, has_memo: bool) -> Kernel:
         given = _array(builder, numbers_at, ir.DoubleType(), spec.recipe.numbers)
         numbers = [builder.fptrunc(number, Cpu(builder, spec, 1).scalar) for number in given]
         inputs, outputs = places[: len(spec.inputs)], places[len(spec.inputs) :]
-        sweep = functools.partial(Sweep, builder, spec, numbers=numbers, is_short=is_short)
+        sweep = functools.partial(
+            DownSweep if spec.axis else Sweep, builder, spec, numbers=numbers, is_short=is_short
+        )
         if spec.recipe.rows:
             _RowTile(builder, spec, sweep, rows, columns).emit(inputs, outputs, reach, has_memo)
         else:
@@ -132,14 +134,14 @@ class _RowTile:
     def _vector(self, dtype: Dtype) -> Place:
         """Room for one element for each of the program's rows, side by side."""
         size = PER_ROW_BYTES * dtype.itemsize // self.spec.compute.itemsize
-        return Place(Operand(dtype), reserve(self.builder, size), I64(0))
+        return Place(Operand(dtype), reserve(self.builder, size), NO_STRIDE)
 
     def _in_tile(self, vectors: Sequence[Place], written: bool = False) -> list[Place]:
         """Such vectors, as a sweep over the tile sees them."""
         axis = self.spec.axis
         access = TOTALS[axis] if written else Access.EACH if axis else Access.SAME
         return [
-            Place(Operand(v.operand.dtype, access), v.address, I64(0 if axis else v.operand.pitch))
+            Place(Operand(v.operand.dtype, access), v.address, NO_STRIDE if axis else I64(v.operand.pitch))
             for v in vectors
         ]
 

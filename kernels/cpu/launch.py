@@ -28,8 +28,14 @@ _MANY_TILES = 64
 _ROW_TILE_BYTES = 16 * 1024
 """A row program's tile is read several times, beside its memo and its result."""
 
-_TINY_ROW = 4
+_LONGEST_ROW = 2**18
+"""That is held, in the second-level cache."""
+
+_TINY_ROW = 16
 """Up to this length, rows go faster side by side even if that means transposing them."""
+
+_SIDE_BY_SIDE = 32
+"""The fewest rows for that."""
 
 _FEW_ROWS = 4
 _WORTH_SHARING = 2**16
@@ -46,11 +52,13 @@ class CpuPlanner(LoopPlanner):
         return -(-loop.shape[axis] // _tile(loop)[axis])
 
     def runs_across(self, row: Axis, beside: Axis, views: Sequence[View]) -> bool:
-        if beside.length < self.shortest_row:
+        if beside.length < _SIDE_BY_SIDE:
             return False
         pairs = zip(views, row.strides, beside.strides, strict=True)
         along, across = next(((a, b) for v, a, b in pairs if a and b and v.slot is not None), (0, 0))
-        return row.length <= _TINY_ROW or abs(across) < abs(along)
+        return row.length <= (_TINY_ROW if processor().masks(views[0].dtype.itemsize) else 4) or abs(
+            across
+        ) < abs(along)
 
 
 def _reach(nbytes: int) -> Reach:
@@ -121,10 +129,14 @@ def _tile(loop: Loop) -> tuple[int, int]:
         # Narrower tiles give the threads enough to share.
         widest = max(256, min(size // 2, columns * -(-rows // height) * math.prod(loop.shape[2:]) // 8))
         return _even_share(columns, min(widest, longest, room // height)), height
-    # Where neighbouring rows share cache lines, a tile takes several.
-    is_transposed = any(0 < abs(loop.views[k].strides[1]) < abs(loop.views[k].strides[0]) for k in buffered)
-    width = _even_share(columns, min(longest, size // min(rows, 16) if is_transposed else size))
+    width = _even_share(columns, min(longest, max(8, size // _rows_together(loop))))
     return width, size // width
+
+
+def _rows_together(loop: Loop) -> int:
+    """Where neighbouring rows share cache lines, a tile takes several."""
+    strides = (loop.views[k].strides for k in _buffered(loop))
+    return min(loop.shape[1], 16) if any(0 < abs(across) < abs(along) for along, across, *_ in strides) else 1
 
 
 def _row_tile(loop: Loop, room: int) -> tuple[int, int]:
@@ -132,10 +144,13 @@ def _row_tile(loop: Loop, room: int) -> tuple[int, int]:
     most = kernels.PER_ROW_BYTES // itemsize
     if loop.spec.axis:
         height = min(rows, CHAIN, room // 8)
-        return _even_share(columns, min(most, room // height)), height
+        # A width that is no power of two keeps the buffer's rows from crowding into a few sets of the cache.
+        return _even_share(columns, min(most * 3 // 4, room // height)), height
     is_shared = columns > _WORTH_SHARING and math.prod(loop.shape[1:]) < _FEW_ROWS
-    if is_shared or columns > min(room, CHAIN**2 * lanes(loop.spec)):
-        columns = _even_share(columns, min(room, _TILE_BYTES // itemsize))
+    if is_shared or columns > min(room, _LONGEST_ROW):
+        widest = min(room, _TILE_BYTES // itemsize)
+        columns = _even_share(columns, max(8, widest // _rows_together(loop)))
+        return columns, max(1, min(most, widest // columns))
     return columns, max(1, min(most, room // columns, _ROW_TILE_BYTES // _padded(columns * itemsize)))
 
 
@@ -163,7 +178,7 @@ def _kernel(loop: Loop, tile: tuple[int, int], reach: Reach) -> int:
         return kernels.address(spec, reach)
     is_short = spec.axis == 0 and tile[0] <= processor().width(spec.storage)
     has_memo = _padded(tile[0] * spec.compute.itemsize) * tile[1] <= kernels.MEMO_BYTES
-    is_streamed = reach is Reach.MEMORY and not is_short and bool(spec.recipe.map.results)
+    is_streamed = reach is Reach.MEMORY and not (is_short or spec.axis) and bool(spec.recipe.map.results)
     return kernels.address(spec, Reach.MEMORY if is_streamed else Reach.NEAR, is_short, has_memo)
 
 

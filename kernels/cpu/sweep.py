@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -26,6 +26,11 @@ _WORTH_ALIGNING = 512
 """Elements in a row, from which aligned stores repay one more partial step."""
 
 PREFETCH_BYTES = 2048
+
+NO_STRIDE = I64(0)
+"""As a row stride: every row is the same."""
+
+_DOWN_PARTS = 2
 
 
 class Reach(enum.IntEnum):
@@ -104,13 +109,16 @@ class Sweep:
 
     def _chain(self, start: ir.Value, stop: ir.Value) -> Scalars:
         """Cover those columns, and give each row total as one register."""
-        for slot in (slot for slots in self._running for slot in slots):
-            self.builder.store(self._nothing(), slot)
+        self._restart()
         self._cover(start, stop)
         return [
             self._whole.merge_parts(list(map(self.builder.load, slots)), self.combine)
             for slots in self._running
         ]
+
+    def _restart(self) -> None:
+        for slot in itertools.chain(*self._running):
+            self.builder.store(self._nothing(), slot)
 
     def _nothing(self) -> ir.Value:
         # Unlike 0, adding −0 changes nothing, so the compiler can drop it.
@@ -190,25 +198,59 @@ class Sweep:
         inputs |= {k: registers[: target.parts] for k, registers in self._constant.items()}
         running = iter(self._running)
         for place, result in zip(self.outputs, lower(self.graph, target, inputs, self.numbers), strict=True):
-            operand, address = place.operand, self._address(place, column)
-            if operand.access is Access.ROW_TOTAL:
-                self._add_to_row_total(target, result, next(running))
-            elif operand.access is Access.COLUMN_TOTAL:
-                target.store(
-                    operand, address, self._with_earlier_rows(target, result, target.load(operand, address))
-                )
+            if place.operand.fold is None:
+                target.store(place.operand, self._address(place, column), result)
             else:
-                target.store(operand, address, result)
+                self._add(target, place, column, result, running)
 
-    def _add_to_row_total(self, target: Cpu, terms: Registers, slots: Scalars) -> None:
-        for term, slot in zip(terms, itertools.cycle(slots)):
-            term = term if target.count is None else target.select(target.live(), term, self._nothing())
+    def _add(
+        self, target: Cpu, place: Place, column: ir.Value, terms: Registers, running: Iterator[Scalars]
+    ) -> None:
+        builder, nothing = self.builder, self._nothing()
+        if place.operand.access is Access.ROW_TOTAL:
+            for term, slot in zip(terms, itertools.cycle(next(running))):
+                term = term if target.count is None else target.select(target.live(), term, nothing)
+                builder.store(target.merge(builder.load(slot), term, self.combine), slot)
+            return
+        address, is_first = self._address(place, column), builder.icmp_signed("==", self._row, I64(0))
+        so_far = (target.select(is_first, nothing, total) for total in target.load(place.operand, address))
+        totals = [target.merge(total, term, self.combine) for total, term in zip(so_far, terms, strict=True)]
+        target.store(place.operand, address, totals)
+
+
+class DownSweep(Sweep):
+    """The same a few columns at a time, with their totals in registers. It suits a tile that is in the cache."""
+
+    def emit(self, rows: ir.Value, columns: ir.Value) -> None:
+        builder, self._whole = self.builder, Cpu(self.builder, self.spec, _DOWN_PARTS)
+        lanes = I64(self._whole.width * _DOWN_PARTS)
+        tail = builder.sub(columns, builder.urem(columns, lanes))
+        with cgutils.for_range_slice(builder, I64(0), tail, lanes) as (column, _):
+            self._down(self._whole, column, rows)
+        with cgutils.for_range_slice(builder, tail, columns, I64(self._whole.width)) as (column, _):
+            self._down(Cpu(builder, self.spec, 1, count=builder.sub(columns, column)), column, rows)
+
+    def _down(self, target: Cpu, column: ir.Value, rows: ir.Value) -> None:
+        totals, self._row = [place for place in self.outputs if place.operand.fold is not None], I64(0)
+        self._running = [[self._variable() for _ in range(target.parts)] for _ in totals]
+        self._restart()
+        self._constant = {
+            k: self._load(target, k, column)
+            for k in self.graph.inputs
+            if self._place(k).row_stride is NO_STRIDE
+        }
+        with cgutils.for_range(self.builder, rows) as loop:
+            self._row = loop.index
+            self._step(target, column)
+        self._row = I64(0)
+        for place, slots in zip(totals, self._running, strict=True):
+            target.store(place.operand, self._address(place, column), list(map(self.builder.load, slots)))
+
+    def _add(
+        self, target: Cpu, place: Place, column: ir.Value, terms: Registers, running: Iterator[Scalars]
+    ) -> None:
+        for term, slot in zip(terms, next(running), strict=True):
             self.builder.store(target.merge(self.builder.load(slot), term, self.combine), slot)
-
-    def _with_earlier_rows(self, target: Cpu, terms: Registers, totals: Registers) -> Registers:
-        is_first = self.builder.icmp_signed("==", self._row, I64(0))
-        so_far = (target.select(is_first, self._nothing(), total) for total in totals)
-        return [target.merge(total, term, self.combine) for total, term in zip(so_far, terms, strict=True)]
 
 
 def lanes(spec: Spec) -> int:

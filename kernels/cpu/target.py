@@ -17,9 +17,18 @@ from .compiler import MACHINE
 
 class Processor(NamedTuple):
     avx512: bool
+    avx2: bool
     fma: bool
     float16: bool
     bfloat16: bool
+
+    @property
+    def register_bytes(self) -> int:
+        return 64 if self.avx512 else 32
+
+    def masks(self, itemsize: int) -> bool:
+        """Whether one instruction moves some lanes of this size to or from memory."""
+        return self.avx512 or (self.avx2 and itemsize >= 4)
 
     def width(self, storage: np.dtype) -> int:
         """Lanes in a register: at least 8, so that a register's mask fills whole bytes."""
@@ -41,6 +50,7 @@ def processor() -> Processor:
     is_arm = triple.startswith(("aarch64", "arm64"))
     return Processor(
         {"+avx512f", "+avx512bw"} <= has,
+        "+avx2" in has,
         is_arm or "+fma" in has,
         is_arm or "+f16c" in has,
         "+avx512bf16" in has,
@@ -54,6 +64,25 @@ class _BFloat(ir.Type):
 
 def _suffix(kind: ir.VectorType) -> str:
     return f"v{kind.count}{kind.element.intrinsic_name}"
+
+
+def shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
+
+
+def lanes_below(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> ir.Value:
+    first = vector(builder, [builder.trunc(count, I32)])
+    counts = shuffle(builder, first, first, [0] * lanes)
+    return builder.icmp_signed("<", ir.Constant(counts.type, list(range(lanes))), counts)
+
+
+def masked_load(builder: ir.IRBuilder, pointer: ir.Value, mask: ir.Value) -> ir.Value:
+    kind = pointer.type.pointee
+    return call(builder, f"llvm.masked.load.{_suffix(kind)}.p0", kind, pointer, I32(1), mask, kind(None))
+
+
+def masked_store(builder: ir.IRBuilder, bits: ir.Value, pointer: ir.Value, mask: ir.Value) -> None:
+    call(builder, f"llvm.masked.store.{_suffix(bits.type)}.p0", ir.VoidType(), bits, pointer, I32(1), mask)
 
 
 class Cpu(Target):
@@ -120,7 +149,7 @@ class Cpu(Target):
         return self.builder.extract_element(merged, I32(0))
 
     def _shuffle(self, x: ir.Value, lanes: list[int]) -> ir.Value:
-        return self.builder.shuffle_vector(x, x, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+        return shuffle(self.builder, x, x, lanes)
 
     def encode_bfloat16(self, x: ir.Value) -> ir.Value:
         # The processor's own conversion flushes subnormals.
@@ -162,11 +191,7 @@ class Cpu(Target):
 
     def live(self) -> ir.Value:
         """Which lanes hold elements."""
-        return self._below(self.count, self.width)
-
-    def _below(self, count: ir.Value, lanes: int) -> ir.Value:
-        counts = self._shuffle(vector(self.builder, [self.builder.trunc(count, I32)]), [0] * lanes)
-        return self.builder.icmp_signed("<", ir.Constant(counts.type, list(range(lanes))), counts)
+        return lanes_below(self.builder, self.count, self.width)
 
     def load(self, operand: Operand, address: ir.Value) -> Registers:
         builder, dtype = self.builder, operand.dtype
@@ -176,12 +201,7 @@ class Cpu(Target):
             return [builder.add(first, ir.Constant(kind, row)) for row in lanes.tolist()]
         parts = []
         for pointer, mask in self._places(operand, address):
-            if mask is None:
-                bits = builder.load(pointer, align=1)
-            else:
-                kind = pointer.type.pointee
-                name = f"llvm.masked.load.{_suffix(kind)}.p0"
-                bits = call(builder, name, kind, pointer, I32(1), mask, kind(None))
+            bits = builder.load(pointer, align=1) if mask is None else masked_load(builder, pointer, mask)
             if dtype is BIT:
                 parts.append(builder.bitcast(bits, self.register(I1)))
             else:
@@ -198,15 +218,7 @@ class Cpu(Target):
             else:
                 bits = self._in_byte_order(self.encode(part, dtype), dtype)
             if mask is not None:
-                call(
-                    builder,
-                    f"llvm.masked.store.{_suffix(kind)}.p0",
-                    ir.VoidType(),
-                    bits,
-                    pointer,
-                    I32(1),
-                    mask,
-                )
+                masked_store(builder, bits, pointer, mask)
             elif self.stream and operand.access is Access.EACH and dtype is not BIT:
                 store = builder.store(bits, pointer, align=self.width * dtype.itemsize)
                 store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
@@ -229,7 +241,7 @@ class Cpu(Target):
         elif operand.access is Access.SAME:
             lanes, count = 1, None
         kind = ir.VectorType(element, lanes).as_pointer()
-        mask = count and self._below(count, lanes)
+        mask = count and lanes_below(builder, count, lanes)
         starts = (builder.add(address, I64(part * lanes * operand.pitch)) for part in range(self.parts))
         return [(builder.inttoptr(start, kind), mask) for start in starts]
 
