@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from gpuact.kernels.cpu.launch import LARGE_BYTES, CpuPlanner
+from gpuact.kernels.cpu.launch import LARGE_BYTES
+from gpuact.kernels.cpu.planner import CpuPlanner
 from gpuact.kernels.plan import Allocate, Launch, Planner
 from gpuact.kernels.specs import compute_type
 from gpuact.kernels.views import Shape

@@ -15,7 +15,10 @@ from ..specs import BIT, Dtype
 from . import compiler
 from .kernels import SIGNATURE, Kernel
 from .memory import accessors, atomic, record, viewer
-from .target import lanes_below, masked_load, masked_store, processor, shuffle
+from .target import lanes_below, masked_load, masked_store, prefetch, processor, shuffle
+
+_AHEAD = 8192
+"""About a tile."""
 
 _FEW = 3
 """Up to this many rows or columns, a transposition goes faster element by element."""
@@ -90,9 +93,10 @@ def _transpose(kind: ir.VectorType) -> Any:
                 address = builder.add(start, builder.mul(builder.select(is_there, I64(k), last), stride))
                 yield is_there, builder.inttoptr(address, kind.as_pointer()), mask
 
-        registers = [
-            masked_load(builder, pointer, mask) for _, pointer, mask in places(source, source_row, *block)
-        ]
+        registers = []
+        for _, pointer, mask in places(source, source_row, *block):
+            prefetch(builder, builder.add(builder.ptrtoint(pointer, I64), I64(_AHEAD)))
+            registers.append(masked_load(builder, pointer, mask))
         for _ in range(lanes.bit_length() - 1):
             pairs = zip(registers[:half], registers[half:], strict=True)
             registers = [shuffle(builder, a, b, order) for a, b in pairs for order in zips]

@@ -96,22 +96,26 @@ class _RowTile:
             if is_last and has_memo and (graphs := keeping(terms, map_graph, spare)):
                 (terms, map_graph), memo = graphs, [self._memo()]
             # The next tile is fetched during the last stage, which has the most arithmetic.
-            ahead = [
-                (place, self._to_next_tile(place)) for place in inputs if is_last and place.operand.pitch
-            ]
             self.sweep(
                 terms,
                 inputs=inputs + self._in_tile(totals),
                 outputs=self._in_tile(new, written=True) + memo,
                 combine=stage.combine,
-                prefetch=ahead,
+                prefetch=self._next_tile(inputs) if is_last else (),
             ).emit(self.rows, self.columns)
             totals += new
         mapped = len(map_graph.results)
         summary = self._summarise(inputs, totals, outputs[mapped:])
         if mapped:
             given = inputs + self._in_tile(summary) + memo
-            last = self.sweep(map_graph, inputs=given, outputs=outputs[:mapped], stream=reach is Reach.MEMORY)
+            ahead = [] if program.stages else self._next_tile(inputs)
+            last = self.sweep(
+                map_graph,
+                inputs=given,
+                outputs=outputs[:mapped],
+                stream=reach is Reach.MEMORY,
+                prefetch=ahead,
+            )
             last.emit(self.rows, self.columns)
 
     def _summarise(self, inputs: list[Place], totals: list[Place], results: list[Place]) -> list[Place]:
@@ -172,10 +176,12 @@ class _RowTile:
         )
         return Place(Operand(compute), reserve(builder, MEMO_BYTES), row_bytes)
 
-    def _to_next_tile(self, place: Place) -> ir.Value:
+    def _next_tile(self, inputs: list[Place]) -> list[tuple[Place, ir.Value]]:
+        """The inputs that vary along a row, each with the distance to its next tile."""
+        places, multiply = [place for place in inputs if place.operand.pitch], self.builder.mul
         if self.spec.axis:
-            return self.builder.mul(self.columns, I64(place.operand.pitch))
-        return self.builder.mul(self.rows, place.row_stride)
+            return [(place, multiply(self.columns, I64(place.operand.pitch))) for place in places]
+        return [(place, multiply(self.rows, place.row_stride)) for place in places]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -192,7 +192,7 @@ class Sweep:
         return target.load(self._place(k).operand, self._address(self._place(k), column))
 
     def _step(self, target: Cpu, column: ir.Value) -> None:
-        for place, distance in self.prefetch if target is self._whole else ():
+        for place, distance in self.prefetch:
             target.prefetch(place.operand, self.builder.add(self._address(place, column), distance))
         inputs = {k: self._load(target, k, column) for k in sorted(self.graph.inputs - self._constant.keys())}
         inputs |= {k: registers[: target.parts] for k, registers in self._constant.items()}

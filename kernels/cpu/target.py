@@ -85,6 +85,16 @@ def masked_store(builder: ir.IRBuilder, bits: ir.Value, pointer: ir.Value, mask:
     call(builder, f"llvm.masked.store.{_suffix(bits.type)}.p0", ir.VoidType(), bits, pointer, I32(1), mask)
 
 
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    line, for_reading, into_level_2, as_data = (
+        builder.inttoptr(address, I8.as_pointer()),
+        I32(0),
+        I32(2),
+        I32(1),
+    )
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_level_2, as_data)
+
+
 class Cpu(Target):
     """With `count`, only that many lanes touch memory. With `stream`, stores bypass the cache."""
 
@@ -227,9 +237,7 @@ class Cpu(Target):
 
     def prefetch(self, operand: Operand, address: ir.Value) -> None:
         for offset in range(0, 0 if operand.is_virtual else self.parts * self.width * operand.pitch, 64):
-            line = self.builder.inttoptr(self.bitwise("add", address, offset), I8.as_pointer())
-            for_reading, into_level_2, as_data = I32(0), I32(2), I32(1)
-            call(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_level_2, as_data)
+            prefetch(self.builder, self.bitwise("add", address, offset))
 
     def _places(self, operand: Operand, address: ir.Value) -> list[tuple[ir.Value, ir.Value | None]]:
         """For each part, a pointer and the lanes that may be touched (None for all)."""
