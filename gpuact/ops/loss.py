@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,25 +24,38 @@ from gpuact.runtime.backend import Backend
 from gpuact.runtime.program import Layout, Plan
 from gpuact.runtime.rule import Dtypes, Input, Kept, Rule, along, require_axis
 
-_SMOOTHING, _SOFTCAP, _Z_LOSS = range(3)
-"""The places of the run-time numbers."""
+T = TypeVar("T")
+
+_Formula = Callable[..., list[Value]]
+"""A method of `formulas.Loss`."""
 
 
-class _Targets(NamedTuple):
-    """What is worked out from the labels and weights alone, in the type of the computation."""
+class _Options(NamedTuple, Generic[T]):
+    """Something for each run-time number, in their order."""
 
-    label: Any
-    importance: Any
-    divisor: Any
-    """Of the mean."""
-    spread: Any
-    """Each class's weight times its share of the smoothing, or one number if there are no weights."""
+    smoothing: T
+    softcap: T
+    z_loss: T
+
+
+class _Targets(NamedTuple, Generic[T]):
+    """What is worked out from the labels and weights alone. `formulas.Loss` describes each."""
+
+    label: T
+    importance: T
+    divisor: T
+    spread: T
+
+
+def _numbers(builder: Builder) -> _Options[Value]:
+    return _Options(*map(builder.given, range(len(_Options._fields))))
 
 
 @functools.cache
 def _label_recipe(is_weighted: bool, counts_invalid: bool) -> Recipe:
     def read(label: Value, classes: Value, ignore_index: Value, weights: Value | None = None) -> list[Value]:
-        return formulas.read_label(label, classes, ignore_index, weights)[: 3 + counts_invalid]
+        *targets, is_invalid = formulas.read_label(label, classes, ignore_index, weights)
+        return [*targets, is_invalid] if counts_invalid else targets
 
     return Recipe(trace(read, [INTEGER] * (3 + is_weighted)))
 
@@ -50,9 +63,27 @@ def _label_recipe(is_weighted: bool, counts_invalid: bool) -> Recipe:
 @functools.cache
 def _spread_recipe(is_weighted: bool) -> Recipe:
     def spread(classes: Value, weight: Value | float = 1.0) -> list[Value]:
-        return [classes.builder.given(_SMOOTHING) / to_real(classes) * weight]
+        return [_numbers(classes.builder).smoothing / to_real(classes) * weight]
 
     return Recipe(trace(spread, [INTEGER] + [REAL] * is_weighted))
+
+
+@functools.lru_cache(maxsize=256)
+def _row_recipe(formula: _Formula, options: _Options[bool], is_mean: bool, arguments: int) -> Recipe:
+    """Its inputs are three that vary along a row, the row's targets, and the formula's own arguments."""
+    builder, kinds = Builder(), [REAL, INTEGER, REAL, INTEGER, REAL, REAL] + [REAL] * arguments
+    logit, column, spread, label, importance, divisor, *rest = map(builder.input, range(len(kinds)), kinds)
+    loss = formulas.Loss(
+        logit,
+        column,
+        label,
+        importance,
+        divisor if is_mean else None,
+        spread if options.smoothing else None,
+        *(number if is_used else None for number, is_used in zip(_numbers(builder), options, strict=True)),
+    )
+    rows, map_graph = split(builder.graph(*formula(loss, *rest)).pruned(), len(kinds), range(3, len(kinds)))
+    return Recipe(map_graph, may_flush=True, rows=rows)
 
 
 _MEAN = Recipe(trace(lambda loss, divisor: [formulas.divided(loss, divisor)], [REAL] * 2))
@@ -63,7 +94,7 @@ class CrossEntropy(Rule):
     axis: int
     reduction: str
     ignore_index: int
-    options: tuple[bool, bool, bool]
+    options: _Options[bool]
     """Which of the run-time numbers are in use."""
 
     inputs = (
@@ -73,11 +104,8 @@ class CrossEntropy(Rule):
     )
     takes_number_as_dy = True
 
-    def _per_row(self, logits: View) -> Layout:
-        like = Layout.like(logits)._replace(dtype=compute_type(logits.dtype))
-        return like.without(require_axis(self.axis, logits, "logits"))
-
-    def result(self, logits: View, labels: View, weight: View | None) -> Layout:  # type: ignore[override]
+    def result(self, *inputs: View) -> Layout:
+        logits, labels, weight = inputs
         rows = self._per_row(logits)
         if labels.shape != rows.shape:
             raise ValueError(
@@ -91,106 +119,109 @@ class CrossEntropy(Rule):
         return rows if self.reduction == "none" else Layout(rows.dtype, (), ())
 
     def forward(self, plan: Plan, y: View, *inputs: View) -> None:
-        self._run(plan, inputs[0], self._read_labels(plan, *inputs), y=y)
+        logits, targets = inputs[0], self._new_targets(plan, *inputs)
+        self._run(plan, formulas.Loss.forward, logits, targets, y=y)
 
     def backward(self, plan: Plan, gradients: Sequence[View], *inputs_and_dy: View) -> None:
-        *inputs, dy = inputs_and_dy
-        self._run(plan, inputs[0], self._read_labels(plan, *inputs), dlogits=gradients[0], dy=dy)
+        logits, labels, weight, dy = inputs_and_dy
+        targets = self._new_targets(plan, logits, labels, weight)
+        self._run(plan, formulas.Loss.backward, logits, targets, arguments=[dy], gradients=gradients)
 
     def value_and_grad(self, plan: Plan, y: View, gradient: View, *inputs: View) -> None:
-        self._run(plan, inputs[0], self._read_labels(plan, *inputs), y=y, dlogits=gradient)
+        logits, targets = inputs[0], self._new_targets(plan, *inputs)
+        self._run(plan, formulas.Loss.value_and_grad, logits, targets, gradients=[gradient], y=y)
 
-    def keeps(self, backend: Backend, logits: View, labels: View, weight: View) -> Sequence[Kept]:  # type: ignore[override]
-        return (
-            0,
-            *self._target_layouts(logits, weight),
-            *[self._per_row(logits)] * (3 + self.options[_SMOOTHING]),
-        )
+    def keeps(self, backend: Backend, *inputs: View) -> Sequence[Kept]:
+        """The logits, the targets, and each row's `formulas.Totals`."""
+        logits, _, weight = inputs
+        totals = len(formulas.Totals._fields) - (not self.options.smoothing)
+        return 0, *self._target_layouts(logits, weight), *[self._per_row(logits)] * totals
 
     def forward_keeping(self, plan: Plan, y: View, kept: Sequence[View], *inputs: View) -> None:
-        targets, totals = _Targets(*kept[1:5]), kept[5:]
-        self._run(plan, inputs[0], self._read_labels(plan, *inputs, targets), y=y, totals=totals)
+        logits, targets, totals = _parts_of(kept)
+        self._fill_targets(plan, targets, *inputs)
+        self._run(plan, formulas.Loss.forward_keeping, logits, targets, y=y, totals=totals)
 
-    def pullback(self, plan: Plan, gradients: Sequence[View], logits: View, *kept_and_dy: View) -> None:  # type: ignore[override]
+    def pullback(self, plan: Plan, gradients: Sequence[View], *kept_and_dy: View) -> None:
         *kept, dy = kept_and_dy
-        self._run(plan, logits, _Targets(*kept[:4]), dlogits=gradients[0], dy=dy, totals=kept[4:])
+        logits, targets, totals = _parts_of(kept)
+        self._run(plan, formulas.Loss.pullback, logits, targets, arguments=[dy, *totals], gradients=gradients)
 
-    def _target_layouts(self, logits: View, weight: View | None) -> _Targets:
+    def _per_row(self, logits: View) -> Layout:
+        like = Layout.like(logits)._replace(dtype=compute_type(logits.dtype))
+        return like.without(require_axis(self.axis, logits, "logits"))
+
+    def _target_layouts(self, logits: View, weight: View | None) -> _Targets[Layout]:
         rows, classes = self._per_row(logits), logits.shape[self.axis]
-        label_type = np.dtype(np.int32 if integer(classes).dtype is INDEX else np.int64)
-        spread = Layout.in_c_order(rows.dtype, (classes,) if weight and self.options[_SMOOTHING] else ())
-        return _Targets(rows._replace(dtype=label_type), rows, Layout(rows.dtype, (), ()), spread)
-
-    def _read_labels(
-        self, plan: Plan, logits: View, labels: View, weight: View | None, targets: _Targets | None = None
-    ) -> _Targets:
-        layouts, classes = self._target_layouts(logits, weight), integer(logits.shape[self.axis])
-        targets = targets or _Targets(*map(plan.new, layouts))
-        weights = (
-            [plan.copy(weight, Layout.in_c_order(layouts.divisor.dtype, weight.shape))] if weight else []
+        return _Targets(
+            label=rows._replace(dtype=np.dtype(np.int32 if integer(classes).dtype is INDEX else np.int64)),
+            importance=rows,
+            divisor=Layout(rows.dtype, (), ()),
+            spread=Layout.in_c_order(rows.dtype, (classes,) if weight and self.options.smoothing else ()),
         )
-        # A GPU call never waits for an answer, so there a bad label can only make its row NaN.
-        invalid = [plan.new(layouts.divisor)] if plan.backend.is_host else []
-        inputs = [labels, classes, integer(self.ignore_index), *map(address_of, weights)]
-        plan.run(_label_recipe(bool(weight), bool(invalid)), labels.shape, inputs, [*targets[:3], *invalid])
-        if invalid:
-            plan.call(functools.partial(_require_valid, classes.offset, self.ignore_index), *invalid, labels)
-        if self.options[_SMOOTHING]:
-            plan.run(
-                _spread_recipe(bool(weight)), targets.spread.shape, [classes, *weights], [targets.spread]
-            )
+
+    def _new_targets(self, plan: Plan, logits: View, labels: View, weight: View | None) -> _Targets[View]:
+        targets = _Targets(*map(plan.new, self._target_layouts(logits, weight)))
+        self._fill_targets(plan, targets, logits, labels, weight)
         return targets
+
+    def _fill_targets(
+        self, plan: Plan, targets: _Targets[View], logits: View, labels: View, weight: View | None
+    ) -> None:
+        classes, compute = logits.shape[self.axis], compute_type(logits.dtype)
+        weights = [plan.copy(weight, Layout.in_c_order(compute, weight.shape))] if weight else []
+        # A GPU call never waits for an answer, so there a bad label can only make its row NaN.
+        invalid = [plan.new(Layout(compute, (), ()))] if plan.backend.is_host else []
+        plan.run(
+            _label_recipe(bool(weight), bool(invalid)),
+            labels.shape,
+            [labels, integer(classes), integer(self.ignore_index), *map(address_of, weights)],
+            [targets.label, targets.importance, targets.divisor, *invalid],
+        )
+        if invalid:
+            plan.call(functools.partial(_require_valid, classes, self.ignore_index), *invalid, labels)
+        if self.options.smoothing:
+            spread = targets.spread
+            plan.run(_spread_recipe(bool(weight)), spread.shape, [integer(classes), *weights], [spread])
 
     def _run(
         self,
         plan: Plan,
+        formula: _Formula,
         logits: View,
-        targets: _Targets,
+        targets: _Targets[View],
+        *,
+        arguments: Sequence[View] = (),
+        gradients: Sequence[View] = (),
         y: View | None = None,
-        dlogits: View | None = None,
-        dy: View | None = None,
         totals: Sequence[View] = (),
     ) -> None:
-        """Fill y, dlogits or both. Beside y, `totals` are filled too; without it they are given."""
-        axis, rows = self.axis % logits.ndim, self._per_row(logits)
+        """Give `formula` its arguments, and put its results in `gradients`, y and `totals`."""
+        axis, is_mean = self.axis % logits.ndim, self.reduction == "mean"
 
-        def per_row(*views: View | None) -> list[View]:
-            return [view.with_axis(axis) if view.ndim else view for view in views if view]
+        def per_class(*views: View) -> list[View]:
+            return [view.along(axis, logits.ndim) if view.ndim else view for view in views]
 
-        losses = y and (y if self.reduction == "none" else plan.new(rows))
-        spread = targets.spread.along(axis, logits.ndim) if targets.spread.ndim else targets.spread
-        inputs = [logits, index(logits.shape[axis]).along(axis, logits.ndim), spread]
-        inputs += per_row(targets.label, targets.importance, targets.divisor, dy, *(() if y else totals))
-        outputs = [dlogits] * bool(dlogits) + per_row(losses, *(totals if y else ()))
-        recipe = _recipe(
-            self.options, self.reduction == "mean" and bool(dlogits), bool(y), bool(dlogits), len(totals)
-        )
-        plan.run(recipe, logits.shape, inputs, outputs, axis)  # type: ignore[arg-type]
-        if y and losses and self.reduction != "none":
-            is_mean = self.reduction == "mean"
-            plan.run(_MEAN if is_mean else COPY, rows.shape, [losses, *[targets.divisor] * is_mean], [y])
+        def per_row(*views: View) -> list[View]:
+            return [view.with_axis(axis) if view.ndim else view for view in views]
+
+        losses = [y if self.reduction == "none" else plan.new(self._per_row(logits))] if y else []
+        inputs = [
+            logits,
+            *per_class(index(logits.shape[axis]), targets.spread),
+            *per_row(targets.label, targets.importance, targets.divisor, *arguments),
+        ]
+        recipe = _row_recipe(formula, self.options, is_mean, len(arguments))
+        plan.run(recipe, logits.shape, inputs, [*gradients, *per_row(*losses, *totals)], axis)
+        if y and is_mean:
+            plan.run(_MEAN, targets.label.shape, [*losses, targets.divisor], [y])
+        elif y and self.reduction == "sum":
+            plan.run(COPY, targets.label.shape, losses, [y])
 
 
-@functools.lru_cache(maxsize=256)
-def _recipe(
-    options: tuple[bool, ...], is_mean: bool, has_loss: bool, has_gradient: bool, totals: int
-) -> Recipe:
-    """For the operands of `CrossEntropy._run`."""
-    builder = Builder()
-    kinds = [REAL, INTEGER, REAL, INTEGER, REAL, REAL] + ([] if has_loss else [REAL] * (1 + totals))
-    logit, column, spread, label, importance, divisor, *given = map(builder.input, range(len(kinds)), kinds)
-    numbers = [builder.given(k) if is_used else None for k, is_used in enumerate(options)]
-    loss = formulas.Loss(logit, column, label, importance, spread if options[_SMOOTHING] else None, *numbers)
-    value, found, weight = loss.forward()
-    results: list[Any] = [value, *found[:totals]] if has_loss else []
-    if has_gradient:
-        dy, *known = given or [1.0]
-        dy = formulas.divided(dy, divisor) if is_mean else dy
-        results.insert(
-            0, loss.gradient(formulas.Totals(*known), dy) if known else loss.gradient(found, dy, weight)
-        )  # type: ignore[arg-type]
-    rows, map_graph = split(builder.graph(*results).pruned(), len(kinds), per_row=range(3, len(kinds)))
-    return Recipe(map_graph, may_flush=True, rows=rows)
+def _parts_of(kept: Sequence[View]) -> tuple[View, _Targets[View], Sequence[View]]:
+    logits, label, importance, divisor, spread, *totals = kept
+    return logits, _Targets(label, importance, divisor, spread), totals
 
 
 def _require_valid(classes: int, ignore_index: int, invalid: Any, labels: Any) -> None:
@@ -206,17 +237,18 @@ def _require_valid(classes: int, ignore_index: int, invalid: Any, labels: Any) -
 def _define(
     axis: int, reduction: str, ignore_index: int, label_smoothing: float, softcap: float | None, z_loss: float
 ) -> Definition:
-    numbers = label_smoothing, softcap or 0.0, z_loss
-    return CrossEntropy(axis, reduction, ignore_index, tuple(map(bool, numbers))), numbers  # type: ignore[arg-type]
+    numbers = _Options(label_smoothing, softcap or 0.0, z_loss)
+    return CrossEntropy(axis, reduction, ignore_index, _Options(*map(bool, numbers))), numbers
 
 
 cross_entropy = Loss(
     Defined(
         "cross_entropy",
-        """−log softmax(logits)[label] for each row, reduced. The loss is float32, or float64 for float64 logits.
+        """−log softmax(logits)[label] for each row, reduced. It is float32, or float64 for float64 logits.
 
-        `weight` has one number for each class. `softcap=c` replaces each logit z by c·tanh(z/c), and `z_loss=k`
-        adds k·logsumexp². A row whose label is `ignore_index` gives nothing, and the mean over no rows is 0.
+        `weight` has one number for each class. `softcap=c` replaces each logit z by c·tanh(z/c), and
+        `z_loss=k` adds k·logsumexp². A row whose label is `ignore_index` gives nothing, and the mean over
+        no rows is 0.
 
         >>> ga.cross_entropy([[0.0, 0.0], [0.0, -50.0]], [0, 0], reduction="none")
         array([6.93147181e-01, 1.92874985e-22])

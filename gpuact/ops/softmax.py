@@ -7,16 +7,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from gpuact.kernels.graph.rows import split
 from gpuact.kernels.graph.values import CONDITION, INTEGER, REAL, Builder, Value, trace, where
 from gpuact.kernels.math import softmax as formulas
 from gpuact.kernels.plan import filling
 from gpuact.kernels.specs import Recipe
-from gpuact.kernels.views import View, index, replaced
+from gpuact.kernels.views import Shape, View, index, replaced
 from gpuact.ops import parameters
 from gpuact.ops.declaration import Defined, Definition
 from gpuact.ops.op import InPlaceOp, Op
@@ -28,25 +26,53 @@ from gpuact.runtime.rule import RESULT, Dtypes, Input, Kept, Rule, require_axis,
 _WHERE = Input("where", Dtypes.BOOLEAN, has_gradient=False, is_optional=True, follows="scale")
 
 
-@functools.lru_cache(maxsize=256)
-def _recipe(
-    formula: Callable[..., Value], left_out: tuple[float, ...], masked: bool, causal: bool, scaled: bool
-) -> Recipe:
-    """`left_out` is what stands for an entry that is left out: in each array, and then in the result.
+class _Pass(NamedTuple):
+    """A formula, and what stands for an entry that is left out."""
 
-    The arrays are followed by the mask if there is one, then by the column and the last column kept.
-    """
-    builder = Builder()
-    *fills, result_fill = left_out
-    kinds = [REAL] * len(fills) + [CONDITION] * masked + [INTEGER] * 2 * causal
-    values = [builder.input(k, kind) for k, kind in enumerate(kinds)]
-    conditions = values[len(fills) :][:masked] + ([values[-2] <= values[-1]] if causal else [])
+    formula: Callable[..., Value]
+    operands: tuple[float, ...]
+    result: float
+
+
+class _Passes(NamedTuple):
+    forward: _Pass
+    backward: _Pass
+    from_output: _Pass
+
+
+_PLAIN = _Passes(
+    _Pass(formulas.softmax, operands=(-math.inf,), result=0.0),
+    _Pass(formulas.softmax_backward, operands=(-math.inf, 0.0), result=0.0),
+    _Pass(formulas.softmax_from_output, operands=(0.0, 0.0), result=0.0),
+)
+_LOG = _Passes(
+    _Pass(formulas.log_softmax, operands=(-math.inf,), result=-math.inf),
+    _Pass(formulas.log_softmax_backward, operands=(-math.inf, 0.0), result=0.0),
+    _Pass(formulas.log_softmax_from_output, operands=(-math.inf, 0.0), result=0.0),
+)
+
+
+@functools.lru_cache(maxsize=256)
+def _recipe(work: _Pass, is_masked: bool, is_causal: bool, is_scaled: bool) -> Recipe:
+    """Its inputs are the operands, then the mask if there is one, then the column and the last one kept."""
+    builder, inputs = Builder(), []
+
+    def next_input(kind: str) -> Value:
+        inputs.append(kind)
+        return builder.input(len(inputs) - 1, kind)
+
+    operands = [next_input(REAL) for _ in work.operands]
+    conditions = [next_input(CONDITION)] if is_masked else []
+    if is_causal:
+        column, last_kept = next_input(INTEGER), next_input(INTEGER)
+        conditions.append(column <= last_kept)
 
     def kept(value: Value, otherwise: float) -> Value:
         return where(functools.reduce(operator.and_, conditions), value, otherwise) if conditions else value
 
-    result = formula(*map(kept, values, fills), builder.given(0, is_regular=True) if scaled else 1.0)
-    rows, map_graph = split(builder.graph(kept(result, result_fill)).pruned(), len(kinds))
+    scale = builder.given(0, is_regular=True) if is_scaled else 1.0
+    result = kept(work.formula(*map(kept, operands, work.operands), scale), work.result)
+    rows, map_graph = split(builder.graph(result).pruned(), len(inputs))
     return Recipe(map_graph, may_flush=True, rows=rows)
 
 
@@ -59,54 +85,48 @@ class Softmax(Rule):
 
     inputs = Input("x"), _WHERE
 
-    def result(self, x: View, mask: View | None) -> Layout:  # type: ignore[override]
+    def result(self, *inputs: View) -> Layout:
+        x, mask = inputs
         axis = require_axis(self.axis, x)
         if self.causal and (axis != x.ndim - 1 or x.ndim < 2):
             raise ValueError(
-                f"causal needs the last of two or more axes, but axis is {self.axis} and x has shape {x.shape}"
+                f"causal needs the last of two or more axes, "
+                f"but axis is {self.axis} and x has shape {x.shape}"
             )
-        if mask and (
-            mask.ndim > x.ndim
-            or any(m not in (1, n) for m, n in zip(mask.shape[::-1], x.shape[::-1], strict=False))
-        ):
+        if mask and not _broadcasts(mask.shape, x.shape):
             raise ValueError(f"where has shape {mask.shape}, which does not broadcast to x's shape {x.shape}")
         return Layout.like(x)
 
-    @property
-    def _nothing(self) -> float:
-        """The output for an entry that is left out."""
-        return -math.inf if self.is_log else 0.0
+    def forward(self, plan: Plan, y: View, *inputs: View) -> None:
+        x, mask = inputs
+        self._run(plan, self._passes.forward, [x], mask, y)
 
-    def _run(
-        self,
-        plan: Plan,
-        formula: Any,
-        left_out: tuple[float, ...],
-        arrays: list[View],
-        mask: View | None,
-        result: View,
-    ) -> None:
-        shape, inputs = result.shape, [*arrays, *[mask] * bool(mask)]
-        if self.causal:
-            queries, keys = shape[-2:]
-            inputs += index(keys), index(queries, keys - queries).with_axis(1)
-        recipe = _recipe(formula, left_out, bool(mask), self.causal, self.is_scaled)
-        plan.run(recipe, shape, inputs, [result], self.axis % len(shape))  # type: ignore[arg-type]
-
-    def forward(self, plan: Plan, y: View, x: View, mask: View) -> None:  # type: ignore[override]
-        formula = formulas.log_softmax if self.is_log else formulas.softmax
-        self._run(plan, formula, (-math.inf, self._nothing), [x], mask, y)
-
-    def backward(self, plan: Plan, gradients: Sequence[View], x: View, mask: View, dy: View) -> None:  # type: ignore[override]
-        formula = formulas.log_softmax_backward if self.is_log else formulas.softmax_backward
-        self._run(plan, formula, (-math.inf, 0.0, 0.0), [x, dy], mask, gradients[0])
+    def backward(self, plan: Plan, gradients: Sequence[View], *inputs_and_dy: View) -> None:
+        x, mask, dy = inputs_and_dy
+        self._run(plan, self._passes.backward, [x, dy], mask, *gradients)
 
     def keeps(self, backend: Backend, *inputs: View) -> Sequence[Kept]:
-        return RESULT, 1
+        return RESULT, self.inputs.index(_WHERE)
 
-    def pullback(self, plan: Plan, gradients: Sequence[View], y: View, mask: View, dy: View) -> None:  # type: ignore[override]
-        formula = formulas.log_softmax_from_output if self.is_log else formulas.softmax_from_output
-        self._run(plan, formula, (self._nothing, 0.0, 0.0), [y, dy], mask, gradients[0])
+    def pullback(self, plan: Plan, gradients: Sequence[View], *kept_and_dy: View) -> None:
+        y, mask, dy = kept_and_dy
+        self._run(plan, self._passes.from_output, [y, dy], mask, *gradients)
+
+    @property
+    def _passes(self) -> _Passes:
+        return _LOG if self.is_log else _PLAIN
+
+    def _run(self, plan: Plan, work: _Pass, operands: list[View], mask: View | None, result: View) -> None:
+        inputs = [*operands, mask] if mask else operands
+        if self.causal:
+            queries, keys = result.shape[-2:]
+            inputs = [*inputs, index(keys), index(queries, start=keys - queries).with_axis(1)]
+        recipe = _recipe(work, bool(mask), self.causal, self.is_scaled)
+        plan.run(recipe, result.shape, inputs, [result], self.axis % result.ndim)
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    return len(shape) <= len(to) and all(m in (1, n) for m, n in zip(shape[::-1], to[::-1], strict=False))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,21 +135,23 @@ class FromOutput(Rule):
 
     inputs = Input("y"), Input("dy"), _WHERE
 
-    def result(self, y: View, dy: View, mask: View) -> Layout:  # type: ignore[override]
+    def result(self, *inputs: View) -> Layout:
+        y, dy, mask = inputs
         require_shape("dy", dy, "y", y.shape)
         return self.softmax.result(y, mask)
 
-    def forward(self, plan: Plan, dx: View, y: View, dy: View, mask: View) -> None:  # type: ignore[override]
+    def forward(self, plan: Plan, dx: View, *inputs: View) -> None:
+        y, dy, mask = inputs
         self.softmax.pullback(plan, [dx], y, mask, dy)
 
 
 def _declare(name: str, doc: str, is_log: bool) -> InPlaceOp:
-    def define(axis: int, scale: float, causal: bool) -> Definition:
-        return Softmax(is_log, axis, causal, scale != 1), [scale]
+    def define(axis: int, scale: float, causal: bool) -> tuple[Softmax, list[float]]:
+        return Softmax(is_log, axis, causal, is_scaled=scale != 1), [scale]
 
     def from_output(**params: Any) -> Definition:
         rule, numbers = define(**params)
-        return FromOutput(rule), numbers  # type: ignore[arg-type]
+        return FromOutput(rule), numbers
 
     options = {
         "axis": AXIS,
@@ -175,23 +197,26 @@ class LogSumExp(Rule):
 
     inputs = (Input("x"),)
 
-    def result(self, x: View) -> Layout:  # type: ignore[override]
+    def result(self, *inputs: View) -> Layout:
+        (x,) = inputs
         axis, like = require_axis(self.axis, x), Layout.like(x)
         return like._replace(shape=replaced(x.shape, axis, 1)) if self.keepdims else like.without(axis)
 
+    def forward(self, plan: Plan, y: View, *inputs: View) -> None:
+        (x,) = inputs
+        if x.size:
+            recipe = _logsumexp_recipe(formulas.logsumexp, inputs=1)
+            plan.run(recipe, x.shape, [x], [self._per_row(y, x)], self.axis % x.ndim)
+        else:
+            plan.run(filling(-math.inf), y.shape, [], [y])
+
+    def backward(self, plan: Plan, gradients: Sequence[View], *inputs_and_dy: View) -> None:
+        x, dy = inputs_and_dy
+        recipe = _logsumexp_recipe(formulas.logsumexp_backward, inputs=2)
+        plan.run(recipe, x.shape, [x, self._per_row(dy, x)], gradients, self.axis % x.ndim)
+
     def _per_row(self, view: View, x: View) -> View:
         return view if self.keepdims else view.with_axis(self.axis % x.ndim)
-
-    def forward(self, plan: Plan, y: View, x: View) -> None:  # type: ignore[override]
-        if not x.size:
-            return plan.run(filling(-np.inf), y.shape, [], [y])
-        plan.run(
-            _logsumexp_recipe(formulas.logsumexp, 1), x.shape, [x], [self._per_row(y, x)], self.axis % x.ndim
-        )
-
-    def backward(self, plan: Plan, gradients: Sequence[View], x: View, dy: View) -> None:  # type: ignore[override]
-        recipe = _logsumexp_recipe(formulas.logsumexp_backward, 2)
-        plan.run(recipe, x.shape, [x, self._per_row(dy, x)], gradients, self.axis % x.ndim)
 
 
 logsumexp = Op(

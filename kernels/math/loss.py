@@ -16,7 +16,7 @@ IGNORED = -1
 
 
 def read_label(label: Value, classes: Value, ignore_index: Value, weights: Value | None) -> list[Value]:
-    """The label as a safe column, its row's weight, its term of the mean's divisor, and 1 if it is invalid."""
+    """The label as a safe column, its row's weight, its term of the mean's divisor, and 1 if invalid."""
     is_ignored, is_valid = label == ignore_index, (label >= 0) & (label < classes)
     column = where(is_valid, label, 0)
     counted = where(is_valid & ~is_ignored, 1 if weights is None else take(weights, column), 0)
@@ -54,37 +54,57 @@ class Loss(NamedTuple):
     label: Value
     importance: Value
     """The label's weight."""
+    divisor: Value | None
+    """Of the mean."""
     spread: Value | None
     """This class's share of the smoothing, times its weight."""
     smoothing: Value | None
     softcap: Value | None
     z_loss: Value | None
 
-    def forward(self) -> tuple[Value, Totals, Value]:
+    # What each kernel gives: this logit's gradient first, then the numbers for its row.
+
+    def forward(self) -> list[Value]:
+        loss, _, _ = self._measure()
+        return [loss]
+
+    def forward_keeping(self) -> list[Value]:
+        loss, totals, _ = self._measure()
+        return [loss, *(total for total in totals if isinstance(total, Value))]
+
+    def value_and_grad(self) -> list[Value]:
+        loss, totals, own_weight = self._measure()
+        return [self._gradient(totals, own_weight, 1.0), loss]
+
+    def backward(self, dy: Value) -> list[Value]:
+        _, totals, own_weight = self._measure()
+        return [self._gradient(totals, own_weight, dy)]
+
+    def pullback(self, dy: Value, *kept: Value) -> list[Value]:
+        totals = Totals(*kept)
+        return [self._gradient(totals, weight(self._capped(self.logit), totals.peak, 1.0), dy)]
+
+    def _measure(self) -> tuple[Value, Totals, Value]:
         """The row's loss, its totals, and this logit's weight."""
         row, is_label = Row(self.logit, rising=self._capped), self.column == self.label
         others = row.total(where(is_label, 0, row.weight))
         totals = Totals(row.peak, others, row_sum(where(is_label, row.x, 0)))
         log_total = self._log_total(totals)
-        surprise = where(row.peak == -math.inf, math.inf, -gap(totals.picked, row.peak)) + log_total
-        loss = scaled(self._on_label(), surprise)
+        # Logits are measured from the peak, since their own sum could cancel against it.
+        mass, distance = self._on_label(), scaled(self._on_label(), -gap(totals.picked, row.peak))
         if self.spread is not None:
-            # Logits are measured from the peak, since their own sum could cancel against it.
-            mass, own = row_sum(self.spread), row_sum(scaled(self.spread, -gap(row.x, row.peak)))
-            distance = merged(own, part(own) + scaled(part(mass), -gap(row.part_peak, row.peak)))
-            loss, totals = loss + fma(mass, log_total, distance), totals._replace(smoothed=mass)
+            smoothed, own = row_sum(self.spread), row_sum(scaled(self.spread, -gap(row.x, row.peak)))
+            distance += merged(own, part(own) + scaled(part(smoothed), -gap(row.part_peak, row.peak)))
+            mass, totals = mass + smoothed, totals._replace(smoothed=smoothed)
+        loss = fma(mass, log_total, where(row.peak == -math.inf, scaled(mass, math.inf), distance))
         if self.z_loss is not None:
             loss += scaled(self.importance * self.z_loss, (row.peak + log_total) * (row.peak + log_total))
         return where(self.label == IGNORED, 0, loss), totals, row.weight
 
-    def gradient(self, totals: Totals, dy: Real, own_weight: Value | None = None) -> Value:
-        if own_weight is None:
-            own_weight = weight(self._capped(self.logit), totals.peak, 1.0)
-        label_weight, on_label, beside = (
-            weight(totals.picked, totals.peak, 1.0),
-            self._on_label(),
-            totals.smoothed,
-        )
+    def _gradient(self, totals: Totals, own_weight: Value, dy: Real) -> Value:
+        dy = dy if self.divisor is None else divided(dy, self.divisor)
+        label_weight = weight(totals.picked, totals.peak, 1.0)
+        on_label, beside = self._on_label(), totals.smoothed
         share = dy / (totals.others + label_weight)
         if self.z_loss is not None:
             beside += 2 * self.z_loss * self.importance * (totals.peak + self._log_total(totals))
@@ -98,11 +118,9 @@ class Loss(NamedTuple):
         return where((self.label == IGNORED) | is_masked, 0, dx)
 
     def _capped(self, z: Value) -> Value:
-        return (
-            z
-            if self.softcap is None
-            else where(z == -math.inf, z, self.softcap * tanh(z * (1 / self.softcap)))
-        )
+        if self.softcap is None:
+            return z
+        return where(z == -math.inf, z, self.softcap * tanh(z * (1 / self.softcap)))
 
     def _on_label(self) -> Value:
         """The target's mass on the label itself."""
