@@ -12,6 +12,15 @@ from tests.arrays import epsilon, wide
 onnx = pytest.importorskip("onnx", reason="needs onnx")
 node_cases = importlib.import_module("onnx.backend.test.case.node")
 
+
+def softmax_cross_entropy(reduction=b"mean", ignore_index=-100):
+    def op(logits, labels, weight=None):
+        params = {"axis": 1, "reduction": reduction.decode(), "ignore_index": ignore_index}
+        return ga.cross_entropy(logits, labels, weight=weight, **params)
+
+    return op
+
+
 # Each takes the node's attributes, with ONNX's defaults.
 OPS = {
     "Celu": lambda alpha=1.0: ga.celu.bind(alpha=alpha),
@@ -30,6 +39,7 @@ OPS = {
     "Shrink": lambda lambd=0.5, bias=0.0: {0: ga.hardshrink, lambd: ga.softshrink}[bias].bind(lambd=lambd),
     "Sigmoid": lambda: ga.sigmoid,
     "Softmax": lambda axis=-1: ga.softmax.bind(axis=axis),
+    "SoftmaxCrossEntropyLoss": softmax_cross_entropy,
     "Softplus": lambda: ga.softplus,
     "Softsign": lambda: ga.softsign,
     "SwiGLU": lambda alpha=1.0: ga.swiglu.bind(beta=alpha),
@@ -42,13 +52,15 @@ OPS = {
 def collect_cases():
     """Importing an op's module builds its cases. The public collector would build those of every op."""
     for op_type in OPS:
-        module = f"{node_cases.__name__}.{op_type.lower()}"
+        module = f"{node_cases.__name__}.{op_type.lower().removesuffix('loss')}"
         if importlib.util.find_spec(module):  # an older onnx lacks the newest ops
             importlib.import_module(module)
     return [
         case
         for case in node_cases._NodeTestCases
-        if "expanded" not in case.name and isinstance(case.data_sets[0][0][0], np.ndarray)
+        # The loss's `log_prob` cases repeat the others, with log_softmax as a second output.
+        if not any(word in case.name for word in ("expanded", "log_prob"))
+        and isinstance(case.data_sets[0][0][0], np.ndarray)
     ]
 
 
