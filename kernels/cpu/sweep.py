@@ -14,9 +14,9 @@ from numba.core import cgutils
 from ..graph.graph import Graph
 from ..graph.rows import Combine
 from ..llvm.intrinsics import Scalars
-from ..llvm.lowering import lower
+from ..llvm.lowering import lower, only_picks
 from ..llvm.target import I64, Registers
-from ..specs import Access, Operand, Spec
+from ..specs import BFLOAT16, Access, Operand, Spec
 from .target import Cpu, processor
 
 CHAIN = 64
@@ -197,9 +197,13 @@ class Sweep:
         inputs = {k: self._load(target, k, column) for k in sorted(self.graph.inputs - self._constant.keys())}
         inputs |= {k: registers[: target.parts] for k, registers in self._constant.items()}
         running = iter(self._running)
-        for place, result in zip(self.outputs, lower(self.graph, target, inputs, self.numbers), strict=True):
+        results = lower(self.graph, target, inputs, self.numbers)
+        narrow = [k for k in inputs if self._place(k).operand.dtype == BFLOAT16]
+        for place, result, is_exact in zip(
+            self.outputs, results, only_picks(self.graph, target.machine, narrow), strict=True
+        ):
             if place.operand.fold is None:
-                target.store(place.operand, self._address(place, column), result)
+                target.store(place.operand, self._address(place, column), result, is_exact)
             else:
                 self._add(target, place, column, result, running)
 

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from ..graph.rows import Combine
 from ..llvm.target import I1, I8, I16, I32, I64, Registers, Target, call, vector
-from ..specs import BIT, Access, Operand, Spec
+from ..specs import BFLOAT16, BIT, Access, Operand, Spec
 from .compiler import MACHINE
 
 
@@ -36,9 +36,9 @@ class Processor(NamedTuple):
 
     def parts(self, spec: Spec) -> int:
         """Registers to work on side by side: enough to hide latency, too few to spill or to compile slowly."""
-        if not self.avx512:
-            return 8 // spec.compute.itemsize
         steps = len(spec.recipe.map.steps)
+        if not self.avx512:
+            return min(16 // spec.compute.itemsize, 2 if steps > 64 else 4)
         return 2 if steps > 64 else 4 if steps > 16 or spec.totals or spec.recipe.rows else 6
 
 
@@ -219,12 +219,16 @@ class Cpu(Target):
                 parts.append(self.decode(self._in_byte_order(bits, dtype), dtype))
         return parts
 
-    def store(self, operand: Operand, address: ir.Value, x: Registers) -> None:
+    def store(self, operand: Operand, address: ir.Value, x: Registers, is_exact: bool = False) -> None:
+        """`is_exact` says that the operand's type holds x without rounding."""
         builder, dtype = self.builder, operand.dtype
         for (pointer, mask), part in zip(self._places(operand, address), x, strict=True):
             kind = pointer.type.pointee
             if dtype is BIT:
                 bits = builder.bitcast(part, kind)
+            elif is_exact and dtype == BFLOAT16:
+                upper = self.bitwise("lshr", builder.bitcast(part, self.integer), 16)
+                bits = builder.trunc(upper, self.register(I16))
             else:
                 bits = self._in_byte_order(self.encode(part, dtype), dtype)
             if mask is not None:

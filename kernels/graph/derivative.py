@@ -84,6 +84,13 @@ def product(a: Value, b: Value) -> Value:
 @function(lambda factor, x: (x, factor))
 def scaled(factor: Value, x: Value) -> Value:
     """factor·x, where a zero factor gives zero even if x is infinite or NaN."""
+    if (constant := known(factor)) is not None:
+        return x if constant == 1 else factor * x if constant else factor
+    name, _, *positions = factor.builder.steps[factor.position]
+    if name == "select":  # a piecewise derivative: where a piece is flat, nothing need be multiplied
+        condition, *pieces = (factor.builder.value_at(position) for position in positions)
+        if any(known(piece) in (0, 1) for piece in pieces):
+            return where(condition, *(scaled(piece, x) for piece in pieces))
     return where(factor == 0, 0, factor * x)
 
 

@@ -107,6 +107,9 @@ class Builder:
             self._positions[step] = value
         return value
 
+    def value_at(self, position: int) -> Value:
+        return self._positions[self.steps[position]]
+
     def input(self, k: int, kind: str = REAL) -> Value:
         return self.record("input", (k, kind))
 

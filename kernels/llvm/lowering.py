@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from llvmlite import ir
 
@@ -19,7 +19,10 @@ def _expanded(graph: Graph, machine: Machine) -> Graph:
 
 
 def lower(
-    graph: Graph, target: Target, inputs: Sequence[Registers] | Mapping[int, Registers], numbers: Sequence[ir.Value]
+    graph: Graph,
+    target: Target,
+    inputs: Sequence[Registers] | Mapping[int, Registers],
+    numbers: Sequence[ir.Value],
 ) -> list[Registers]:
     """Emit `graph` on these registers. `numbers` are scalars in the type of the computation."""
     steps, results = _expanded(graph, target.machine)
@@ -53,6 +56,19 @@ def lower(
         return merged
 
     return evaluate(results, {})
+
+
+def only_picks(graph: Graph, machine: Machine, inputs: Collection[int]) -> list[bool]:
+    """For each result, whether it is always one of these inputs or a small whole number."""
+    steps, results = _expanded(graph, machine)
+    picks: list[bool] = []
+    for name, detail, *operands in steps:
+        if name in ("select", "at_least", "at_most"):
+            picks.append(all(picks[k] for k in operands[-2:]))
+        else:
+            is_small = name == "constant" and float.fromhex(detail) in range(-128, 129)
+            picks.append(is_small or (name == "input" and detail[0] in inputs))
+    return [picks[k] for k in results]
 
 
 def _always_needed(step: Step) -> Sequence[int]:

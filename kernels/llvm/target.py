@@ -129,11 +129,7 @@ class Target(abc.ABC):
         return self.select(self.compare(x, high, detail=">"), high, x)
 
     def ldexp(self, x: ir.Value, n: ir.Value) -> ir.Value:
-        """x·2ⁿ for a whole n. Where 2ⁿ is not a normal number it may be taken as 0 or inf."""
         bias, fraction_bits = self.info.maxexp - 1, self.info.nmant
-        n = self.at_most(
-            self.at_least(n, self.constant(self.real, -bias)), self.constant(self.real, bias + 1)
-        )
         in_low_bits = self.add(n, self.constant(self.real, 2.0**fraction_bits + bias))
         power = self.bitwise("shl", self.builder.bitcast(in_low_bits, self.integer), fraction_bits)
         return self.multiply(x, self.builder.bitcast(power, self.real))

@@ -10,7 +10,6 @@ from ..graph.derivative import product, scaled
 from ..graph.values import Real, Value, known, where
 from . import elementary
 from .elementary import (
-    EXP_SATURATES,
     LN_2,
     LOG2_E,
     decay,
@@ -164,7 +163,7 @@ def _plain_gelu(x: Value, *, approximate: str) -> Value:
 def _exp_of_cubic(x: Value) -> Value:
     """exp(−2u). Its linear coefficient is in two pieces, since exp would magnify the rounding of one."""
     high, low = elementary.split(-_LINEAR / LN_2, x, pieces=2)
-    return exp2_of_product(x, fma(x * x, float(-_CUBIC / LN_2), low) + high)
+    return exp2_of_product(x, fma(x * x, float(-_CUBIC / LN_2), low) + high, is_held=False)
 
 
 @formula(plain=_plain_gelu)
@@ -177,10 +176,10 @@ def gelu(x: Value, *, approximate: Literal["none", "tanh", "sigmoid"] = "none") 
     array([-8.95868781e-12,  8.41344746e-01])
     """
     if approximate == "sigmoid":
-        held = clip(x, -EXP_SATURATES, EXP_SATURATES)
+        held = elementary.held(x, -1.702)
         return _logistic_gate(x, exp2_of_product(held, -1.702 * LOG2_E), 1.702 * held)
     if approximate == "tanh":
-        held = clip(x, -30, 30)  # where 2u is far past EXP_SATURATES
+        held = clip(x, -30, 30)  # where 2u is far past where exp saturates
         stretch = held * fma(held * held, float(3 * _CUBIC), float(_LINEAR))
         return _logistic_gate(x, _exp_of_cubic(held), stretch)
     # 1 + erf cancels in the tail too, so both sides start from the small Φ(−|x|).
@@ -195,7 +194,7 @@ def silu(x: Value, *, beta: Number = 1.0) -> Curve:
     >>> ga.silu([-1.0, 1.0])
     array([-0.26894142,  0.73105858])
     """
-    t = clip(x if known(beta) == 1 else beta * finite(x), -EXP_SATURATES, EXP_SATURATES)
+    t = elementary.held(x if known(beta) == 1 else beta * finite(x), -1)
     return _logistic_gate(x, exp2_of_product(t, -LOG2_E), t)
 
 
@@ -206,7 +205,7 @@ def mish(x: Value) -> Curve:
     >>> ga.mish([-1.0, 1.0])
     array([-0.30340146,  0.86509839])
     """
-    floored = at_least(x, -EXP_SATURATES)
+    floored = at_least(x, elementary.exp_limits(x)[0])
     held = at_most(floored, 21)  # from there the value is x in either precision, and e⁴ still fits float32
     e = exp2_of_product(held, LOG2_E)
     # tanh(log u) = (u² − 1) / (u² + 1)
@@ -238,7 +237,7 @@ def sigmoid(x: Value) -> Curve:
     >>> ga.sigmoid([0.0, 2.0])
     array([0.5       , 0.88079708])
     """
-    opened, closed = _logistic(exp2_of_product(clip(x, -EXP_SATURATES, EXP_SATURATES), -LOG2_E))
+    opened, closed = _logistic(exp2_of_product(elementary.held(x, -1), -LOG2_E))
     return opened, opened * closed
 
 

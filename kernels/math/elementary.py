@@ -34,9 +34,6 @@ EXP_SATURATES = 800.0
 EXP_VANISHES = 40.0
 """exp(−this) is under half an ULP of 1 in either precision."""
 
-BELL_VANISHES = math.sqrt(2 * EXP_SATURATES)
-"""From here exp(−x²/2) is 0 in either precision."""
-
 
 def polynomial(x: Value, fits: Mapping[int, Sequence[float]]) -> Value:
     return horner(x, fits[x.machine.bits])
@@ -85,17 +82,35 @@ def exp2_of_fraction(r: Value) -> Value:
     return fma(r, polynomial(r, coefficients.EXP2), 1)
 
 
-def exp2_of_product(a: Value, b: Real) -> Value:
-    """2^(a·b) for |a·b| < 2²². The product is never rounded, which would cost |a·b| units."""
+def exp_limits(like: Value) -> tuple[float, float]:
+    """Where exp reaches 0 and inf on this machine. `ldexp` may not be asked to go further."""
+    if like.machine.has_exact_ldexp or like.machine.coarse:
+        return -EXP_SATURATES, EXP_SATURATES
+    top = like.machine.info.maxexp
+    return (1 - top) / LOG2_E, top / LOG2_E
+
+
+def held(x: Value, rate: float) -> Value:
+    """x, with rate·x kept within `exp_limits`."""
+    return clip(x, *sorted(limit / rate for limit in exp_limits(x)))
+
+
+def _any_ldexp(x: Value, n: Value) -> Value:
+    top = x.machine.info.maxexp
+    return ldexp(x, n if x.machine.has_exact_ldexp else clip(n, 1 - top, top))
+
+
+def exp2_of_product(a: Value, b: Real, is_held: bool = True) -> Value:
+    """2^(a·b), within `exp_limits` or else for |a·b| < 2²². Rounding the product would cost |a·b| units."""
     if a.machine.coarse:
         return approximate(a * b, detail="ex2")
     n = nearest_integer(a, b)
-    return ldexp(exp2_of_fraction(fma(a, b, -n)), n)
+    return (ldexp if is_held else _any_ldexp)(exp2_of_fraction(fma(a, b, -n)), n)
 
 
 def decay(a: Value, rate: Real = 1.0) -> Value:
     """exp(−rate·a) for a ≥ 0: quicker than `exp`, at an error that grows like the condition number."""
-    return exp2_of_product(at_most(a, EXP_SATURATES / rate), -LOG2_E * rate)
+    return exp2_of_product(at_most(a, -exp_limits(a)[0] / rate), -LOG2_E * rate)
 
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:
@@ -110,9 +125,9 @@ def _times_power_of_two(x: Value, n: Value) -> Value:
     if x.machine.has_exact_ldexp:
         return ldexp(x, n)
     if x.machine.may_flush:
-        return ldexp(2 * x, n - 1)
+        return _any_ldexp(2 * x, n - 1)
     is_large = n > 0
-    return ldexp(x, n + where(is_large, -64, 64)) * where(is_large, 2.0**64, 2.0**-64)
+    return _any_ldexp(x, n + where(is_large, -64, 64)) * where(is_large, 2.0**64, 2.0**-64)
 
 
 @function(lambda x: exp(x))
@@ -294,7 +309,7 @@ def _tail_factor(a: Value) -> Value:
 
 def normal_tail(x: Value) -> tuple[Value, Value]:
     """a·Φ(−a) and its derivative, for a = |x|. For a positive x, the first need only be right next to x."""
-    a = at_most(abs(x), BELL_VANISHES)
+    a = at_most(abs(x), math.sqrt(-2 * exp_limits(x)[0]))
     bell, factor = exp2_of_product(a * a, -LOG2_E / 2), _tail_factor(a)
     value = _tabled_tail(x) if x.machine.has_tables else a * factor * bell
     return value, bell * fma(a, -1 / math.sqrt(2 * math.pi), factor)
@@ -307,7 +322,7 @@ def _tabled_tail(x: Value) -> Value:
     row = a + to_quarters
     terms = [look_up(row, detail=column) for column in zip(*coefficients.TAIL_PIECES, strict=True)]
     # At 16 the tail is 0 in float32, the only precision that has tables.
-    far = exp2_of_product(polynomial(at_most(abs(x), 16), coefficients.FAR_TAIL_LOG2), 1)
+    far = exp2_of_product(polynomial(at_most(abs(x), 16), coefficients.FAR_TAIL_LOG2), 1, is_held=False)
     return where_rarely(x < -coefficients.FAR_TAIL, far, horner(a - (row - to_quarters), terms))
 
 
@@ -317,7 +332,7 @@ def _erf_slope(x: Value) -> Value:
 
 @function(lambda x: -_erf_slope(x))
 def erfc(x: Value) -> Value:
-    a = at_most(abs(x), BELL_VANISHES)
+    a = at_most(abs(x), math.sqrt(EXP_SATURATES))
     square = a * a
     bell = exp(-square)
     tail = 2 * _tail_factor(math.sqrt(2) * a) * fma(bell, fma(-a, a, square), bell)

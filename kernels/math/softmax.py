@@ -9,11 +9,11 @@ from ..graph.derivative import scaled
 from ..graph.rows import merged, part, remembered, row_max, row_sum
 from ..graph.values import Real, Value, function, known, where
 from .elementary import (
-    EXP_SATURATES,
     LN_2,
     decay,
     exp,
     exp2_of_fraction,
+    exp_limits,
     expm1,
     log1p,
     nearest_integer,
@@ -54,7 +54,7 @@ def weight(x: Value, peak: Value, scale: Value) -> Value:
         return decay(top - near, scale)
     # Rounding x − peak would cost |x − peak| ULPs. So x·rate is split into a fraction and a whole number
     # of steps from the peak's own product, which is put on a grid that makes those sums exact.
-    near, (high, low) = at_least(near, top - EXP_SATURATES / scale), split(1 / LN_2, x, pieces=2)
+    near, (high, low) = at_least(near, top + exp_limits(x)[0] / scale), split(1 / LN_2, x, pieces=2)
     rate = scale * high
     fine_rate = fma(scale, low, fma(scale, high, -rate))
     origin = nearest_integer(top, rate * (1 / _GRID)) * _GRID
