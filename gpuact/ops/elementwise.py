@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from gpuact.kernels.graph.values import Builder
 from gpuact.kernels.math.formula import Mask
@@ -21,6 +20,18 @@ from gpuact.runtime.rule import Input, Kept, Rule, along, require_axis, require_
 
 Names = Sequence[str]
 
+
+def _broadcast_shape(views: Sequence[View]) -> Any:
+    """None if there is none. Lengths may be a tracer's symbols, which NumPy would fix at their present values."""
+    shape: Shape = ()
+    for column in itertools.zip_longest(*(view.shape[::-1] for view in views), fillvalue=1):
+        length, *others = [n for n in column if not (isinstance(n, int) and n == 1)] or [1]
+        if any(n != length for n in others):
+            return None
+        shape = length, *shape
+    return shape
+
+
 # An arrangement turns an op's inputs, or their gradients, into operands that broadcast together.
 
 
@@ -29,13 +40,11 @@ class Broadcast:
     """NumPy's rule."""
 
     def __call__(self, names: Names, *views: View) -> Sequence[View]:
-        try:
-            np.broadcast_shapes(*(view.shape for view in views))
-        except ValueError:
+        if _broadcast_shape(views) is None:
             shapes = ", ".join(
                 f"{name} has shape {view.shape}" for name, view in zip(names, views, strict=True)
             )
-            raise ValueError(f"{shapes}; they must broadcast together") from None
+            raise ValueError(f"{shapes}; they must broadcast together")
         return views
 
 
@@ -64,7 +73,7 @@ class Weights(Vector):
     def __call__(self, names: Names, x: View, weights: View) -> Sequence[View]:
         if x.ndim or self.axis != -1:
             require_axis(self.axis, x)
-        if weights.shape == x.shape:
+        if weights.ndim == x.ndim and weights.shape == x.shape:
             return x, weights
         return (
             (x, weights._replace(shape=(), strides=()))
@@ -82,8 +91,8 @@ class Halves:
 
     def __call__(self, names: Names, x: View) -> Sequence[View]:
         axis = require_axis(self.axis, x)
-        half, odd = divmod(x.shape[axis], 2)
-        if odd:
+        half = x.shape[axis] // 2
+        if x.shape[axis] % 2:
             raise ValueError(
                 f"x has shape {x.shape}; axis {axis} must have an even length, to be split in halves"
             )
@@ -109,12 +118,12 @@ class Elementwise(Rule):
     def operands(self, *views: View) -> tuple[Shape, Sequence[View]]:
         """The result's shape, and the views that the formula takes its elements from."""
         operands = self.arrangement([spec.name for spec in self.inputs], *views)
-        shapes = {view.shape for view in operands}
-        return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes), operands
+        return _broadcast_shape(operands), operands
 
     def result(self, *inputs: View) -> Layout:
         shape, operands = self.operands(*inputs)
-        order = next((view.order for view in operands if view.shape == shape), c_order(len(shape)))
+        whole = (view for view in operands if view.ndim == len(shape) and view.shape == shape)
+        order = next((view.order for view in whole), c_order(len(shape)))
         return Layout(Layout.like(inputs[0]).dtype, shape, order)
 
     def forward(self, plan: Plan, y: View, *inputs: View) -> None:

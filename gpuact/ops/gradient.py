@@ -10,6 +10,7 @@ from gpuact.kernels.graph.values import Builder, Value, subgraph
 from gpuact.kernels.math.gradients import Formula
 from gpuact.ops import parameters
 from gpuact.ops.aliases import ACTIVATIONS, look_up
+from gpuact.ops.compiling import compiler
 from gpuact.ops.declaration import Params, Public
 from gpuact.ops.elementwise import Arrangement, ElementwiseDeclaration, Traits
 from gpuact.ops.op import Activation, Op
@@ -25,6 +26,8 @@ def grad(op: Op | str, wrt: int = 0) -> Any:
     >>> ga.grad(ga.grad(ga.cube))([2.0])
     array([12.])
     """
+    if adapter := compiler():
+        return adapter.make("gpuact:grad", op, wrt)
     op = look_up(op, ACTIVATIONS) if isinstance(op, str) else op
     base = getattr(op, "declaration", None)
     if not isinstance(base, ElementwiseDeclaration) or base.operands != len(base.inputs):

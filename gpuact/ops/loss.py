@@ -114,7 +114,7 @@ class CrossEntropy(Rule):
             )
         if weight:
             along("weight", weight, logits, self.axis, "logits")
-        if labels.size and not logits.size:
+        if not logits.shape[self.axis] and labels.size:
             raise ValueError(f"logits has shape {logits.shape}, with no classes along axis {self.axis}")
         return rows if self.reduction == "none" else Layout(rows.dtype, (), ())
 

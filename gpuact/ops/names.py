@@ -6,6 +6,7 @@ from typing import Any
 
 from gpuact.ops import dense, fused, loss, parameters, softmax
 from gpuact.ops.aliases import ACTIVATIONS, SIGMOID_GELU, look_up
+from gpuact.ops.compiling import compiler
 from gpuact.ops.op import Op
 
 _OPS: dict[str, Op] = {
@@ -38,6 +39,8 @@ def get(name: str, dialect: str | None = None) -> Any:
     >>> ga.get("gelu_new")
     gelu(approximate='tanh')
     """
+    if adapter := compiler():
+        return adapter.make("gpuact:get", name, dialect)
     if not isinstance(name, str):
         raise TypeError(f"name is a {type(name).__name__}; pass a string")
     return look_up(

@@ -13,6 +13,7 @@ from numpy import ndarray
 
 from gpuact.kernels.float_mode import default_float_mode
 from gpuact.kernels.graph.values import Value, builder_of, refuse
+from gpuact.ops.compiling import compiler, run_while_compiling
 from gpuact.ops.declaration import Declaration, Definition, Params
 from gpuact.ops.parameters import REQUIRED
 from gpuact.runtime.backend import Array
@@ -111,13 +112,18 @@ class Op:
     def backward_from_output(self, y: Array, dy: Array, *, out: Any = None, **keywords: Any) -> Array:
         """The gradient from the output: the way back after `inplace`. Not every op has one."""
         arrays = [keywords.pop(spec.name, None) for spec in self.declaration.inputs if spec.is_keyword]
-        return self.bind(**keywords)._from_output.call("forward", (y, dy, *arrays), out)
+        op, inputs = self.bind(**keywords), (y, dy, *arrays)
+        if adapter := compiler():
+            return adapter.call(op, "forward", inputs, out, from_output=True)
+        return op.task_from_output.call("forward", inputs, out)
 
     def _apply(self, method: str, inputs: tuple[Any, ...], out: Any, keywords: dict[str, Any]) -> Any:
         specs = self.declaration.inputs + (DY,) * (method == "backward")
         if len(inputs) != len(specs) or specs[-1 - (method == "backward")].is_keyword:
             inputs = self._arranged(method, specs, inputs, keywords)
         op = self.bind(**keywords) if keywords else self
+        if adapter := compiler():
+            return adapter.call(op, method, inputs, out)
         if Value in map(type, inputs):
             if method != "forward" or out is not None:
                 refuse(f"{self} in this way", "it may only call an elementwise op, without out=")
@@ -159,6 +165,11 @@ class Op:
         """The op as a step of a formula."""
         return self.declaration.trace(values, self._complete)
 
+    @run_while_compiling
+    def visit(self, function: Callable[[Op], T]) -> T:
+        """function(self). It is how `torch.compile` hands over the op itself, which it cannot pass as a constant."""
+        return function(self)
+
     def _task_of(self, define: Callable[[Params], Definition | None]) -> Any:
         with default_float_mode():  # tracing works out constants
             definition = define(self._complete)
@@ -177,7 +188,7 @@ class Op:
         return self._task_of(self.declaration.define)
 
     @_lazy
-    def _from_output(self) -> Task:
+    def task_from_output(self) -> Task:
         if (task := self._task_of(self.declaration.define_from_output)) is None:
             raise ValueError(
                 f"{self} has no backward_from_output: its output does not fix its gradient; use vjp"
@@ -210,6 +221,8 @@ class Op:
         """The same op with these parameters fixed."""
         if not params:
             return self
+        if adapter := compiler():
+            return adapter.make("gpuact:Op.bind", self, **params)
         key = _exactly(params, id)
         if found := self._bound.get(key):
             return found[0]

@@ -58,11 +58,11 @@ def view(dtype: np.dtype, shape: Sequence[Any], strides: Sequence[Any], slot: in
 def view_of(x: Tensor, slot: int = 0) -> View:
     if x.dtype not in NUMPY_DTYPES:
         raise TypeError(f"a tensor has dtype {x.dtype}; use float16, bfloat16, float32 or float64")
-    # While jit.trace records, sizes come as tensors.
-    tracer = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
-    try:
+    if not (tracer := torch._C._get_tracing_state()):
         return view(NUMPY_DTYPES[x.dtype], x.shape, x.stride(), slot)
+    torch._C._set_tracing_state(None)  # while jit.trace records, sizes come as tensors
+    try:
+        return view_of(x, slot)
     finally:
         torch._C._set_tracing_state(tracer)
 

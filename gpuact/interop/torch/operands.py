@@ -40,7 +40,7 @@ def gradients_of(
 
 
 def _summed(term: Tensor, operand: View, view: View) -> Tensor:
-    if term.shape != operand.shape:
+    if term.ndim != operand.ndim or term.shape != operand.shape:
         term = widened(term).sum_to_size(operand.shape)
     return term.reshape(view.shape).to(torch_dtype(view.dtype))
 

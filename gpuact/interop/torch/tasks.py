@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -55,11 +56,15 @@ class Derived(Task):
 derived = functools.lru_cache(maxsize=512)(Derived)
 
 
+COMPILED_OPS = types.SimpleNamespace()
+"""The ops that compiled code refers to, by their handles."""
+
+
 class Live(Task):
     """Compiled code looks it up again on every call, so that a formula's constants are never stale."""
 
     __slots__ = ("handle",)
 
-    def __init__(self, task: Task, handle: int) -> None:
+    def __init__(self, task: Task, handle: str) -> None:
         super().__init__(task.name, task.rule, task.numbers)  # type: ignore[arg-type]
         self.handle = handle

@@ -12,7 +12,7 @@ import functools
 import json
 from typing import Any
 
-from gpuact.interop.torch.tasks import Derived, Live, derived
+from gpuact.interop.torch.tasks import COMPILED_OPS, Derived, Live, derived
 from gpuact.kernels.graph.graph import Graph
 from gpuact.kernels.math.gradients import Formula
 from gpuact.ops import dense, elementwise, softmax
@@ -20,9 +20,6 @@ from gpuact.ops.names import get
 from gpuact.ops.op import Op
 from gpuact.runtime.rule import Dtypes, Input
 from gpuact.runtime.task import Task
-
-LIVE_OPS: dict[int, Op] = {}
-"""By the handles of `Live` tasks."""
 
 _CLASSES: dict[str, Any] = {
     kind.__name__: kind
@@ -45,7 +42,7 @@ def text_of(task: Task) -> str:
 
 def task_of(text: str) -> Task:
     base, steps = _parsed(text)
-    task = Live(LIVE_OPS[base].task(), base) if isinstance(base, int) else base
+    task = Live(getattr(COMPILED_OPS, base).task(), base) if isinstance(base, str) else base
     for step in steps:
         task = derived(task, *step)
     return task
@@ -72,12 +69,12 @@ def _named(description: dict[str, Any]) -> Op:
 
 
 @functools.lru_cache(maxsize=512)
-def _parsed(text: str) -> tuple[Task | int, list[Any]]:
+def _parsed(text: str) -> tuple[Task | str, list[Any]]:
     """The first task, or the handle of a live one, and the steps from there."""
     description = json.loads(text)
     steps = description.get("then", [])
     if "live" in description:
-        return int(description["live"]), steps
+        return str(description["live"]), steps
     if "params" in description:
         return _named(description).task(), steps
     return Task(description["op"], _decoded(description["rule"]), description["numbers"]), steps
