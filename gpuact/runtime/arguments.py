@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import sys
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuact.kernels.specs import FLOAT64, NATIVE_FLOATS
-from gpuact.runtime.backend import Array, Backend
+from gpuact.runtime.backend import BACKENDS, Array, Backend
 from gpuact.runtime.host import HOST
 from gpuact.runtime.methods import Method
 from gpuact.runtime.rule import Dtypes, Input
@@ -35,7 +36,12 @@ def places(out: Any, count: int) -> tuple[Any, ...]:
 
 def is_plain_data(value: Any) -> bool:
     """Whether it is a Python number or list, which has no dtype or place of its own."""
-    return isinstance(value, (numbers.Number, list, tuple, range)) and not isinstance(value, np.generic)
+    return type(value) not in BACKENDS and _is_plain_type(type(value))
+
+
+@functools.lru_cache(maxsize=64)
+def _is_plain_type(kind: type) -> bool:
+    return issubclass(kind, (numbers.Number, list, tuple, range)) and not issubclass(kind, np.generic)
 
 
 def is_cuda(value: Any) -> bool:
@@ -48,6 +54,8 @@ def is_cuda(value: Any) -> bool:
 
 def adopt(name: str, value: Any) -> tuple[Backend, Array]:
     """Where an array lives, and a plain view of it."""
+    if backend_of := BACKENDS.get(type(value)):
+        return backend_of(value), value
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
     if isinstance(value, np.ndarray) or not is_cuda(value):
@@ -91,7 +99,7 @@ def converted(
     floats = (NATIVE_FLOATS.get(view.dtype.type) for view in views if view)  # type: ignore[union-attr]
     dtype = next((dtype for dtype in floats if dtype is not None), FLOAT64)
     for k, spec in enumerate(method.inputs):
-        if not is_plain_data(values[k]):
+        if views[k] or values[k] is None:
             continue
         if spec.dtypes is Dtypes.RESULT:
             result = method.result(views[:k])  # type: ignore[arg-type]

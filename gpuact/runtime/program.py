@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -60,14 +61,17 @@ class Program(NamedTuple):
     results: list[int | None]
 
     def run(self, numbers: np.ndarray, given: tuple[Array, ...]) -> list[Array]:
-        arrays = (*given, *[allocate() for allocate in self.allocations])
+        arrays = (*given, *map(operator.call, self.allocations))
         buffers = self.backend.buffers(arrays)
         for step, is_launch in self.steps:
             if is_launch:
                 step(numbers, buffers)
             else:
                 step(arrays)
-        return [None if slot is None else arrays[slot] for slot in self.results]
+        results = []
+        for slot in self.results:  # a comprehension would be one more call
+            results.append(None if slot is None else arrays[slot])
+        return results
 
 
 class Plan:

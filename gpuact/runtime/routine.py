@@ -55,7 +55,7 @@ class Routine:
                 raise ValueError(
                     f"{self._out_name(inputs, outs, out)} is read-only; pass an array that can be written"
                 )
-        if self.flat_recipe and (size := backend.flat_size(arrays)):
+        if self.flat_recipe and backend is not HOST and (size := backend.flat_size(arrays)):
             if results := backend.as_current(self._run_flat, backend, numbers, inputs, outs, size):
                 return results, None
         if (key := backend.key(arrays)) is None:
@@ -65,7 +65,10 @@ class Routine:
         if (found := self._programs.get(key)) is None:
             found = backend.as_current(self._plan, backend, inputs, outs, key[-1] if outs else ())
             _remember(self._programs, key, found)
-        return backend.as_current(found[0].run, numbers, arrays), found[1]
+        program, way = found
+        if backend.is_host:
+            return program.run(numbers, arrays), way
+        return backend.as_current(program.run, numbers, arrays), way
 
     def _distances(
         self, backend: Backend, key: Any, arrays: tuple[Array, ...], inputs: int

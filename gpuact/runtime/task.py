@@ -80,19 +80,20 @@ class Task:
             backend, inputs, places = arguments.gather(routine.method, values, outs)
             answer = routine.run(backend, self.numbers, inputs, places)
         results, way = answer  # type: ignore[misc]
-        kept = results[1:]
-        for k, place in enumerate(outs):
-            results[k] = results[k] if place is None else place
         if way:
-            return results[0], Pullback(self, way.routine, tuple(kept), way.nbytes)
+            return outs[0] if outs else results[0], Pullback(
+                self, way.routine, tuple(results[1:]), way.nbytes
+            )
+        for k, place in enumerate(outs) if outs else ():
+            results[k] = results[k] if place is None else place
         return answer_of(routine, results)
 
 
 def answer_of(routine: Routine, results: Sequence[Array]) -> Any:
     """A method's results, as its caller expects them."""
-    if routine.method.name == "value_and_grad":
-        return results[1], results[0]
-    return results[0] if len(results) == 1 else tuple(results)
+    if len(results) == 1:
+        return results[0]
+    return tuple(results[::-1] if routine.method.name == "value_and_grad" else results)
 
 
 class Pullback:
