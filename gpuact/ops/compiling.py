@@ -14,7 +14,7 @@ _loaded = types.SimpleNamespace()
 
 
 def run_while_compiling(function: F) -> F:
-    """As `torch.compiler.assume_constant_result`: it is called once, there and then, instead of being read."""
+    """As `torch.compiler.assume_constant_result`: it is called there and then, instead of being read."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuact.kernels.graph.values import Builder
 from gpuact.kernels.math.formula import Mask
@@ -22,7 +22,7 @@ Names = Sequence[str]
 
 
 def _broadcast_shape(views: Sequence[View]) -> Any:
-    """None if there is none. Lengths may be a tracer's symbols, which NumPy would fix at their present values."""
+    """None if there is none. Lengths may be a tracer's symbols, which NumPy would turn into numbers."""
     shape: Shape = ()
     for column in itertools.zip_longest(*(view.shape[::-1] for view in views), fillvalue=1):
         length, *others = [n for n in column if not (isinstance(n, int) and n == 1)] or [1]

@@ -167,7 +167,7 @@ class Op:
 
     @run_while_compiling
     def visit(self, function: Callable[[Op], T]) -> T:
-        """function(self). It is how `torch.compile` hands over the op itself, which it cannot pass as a constant."""
+        """function(self). So `torch.compile` hands over the op itself, which it cannot pass as a constant."""
         return function(self)
 
     def _task_of(self, define: Callable[[Params], Definition | None]) -> Any:

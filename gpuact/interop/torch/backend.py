@@ -16,6 +16,7 @@ from gpuact.kernels.plan import Allocate, Launch, Planner
 from gpuact.kernels.specs import Recipe
 from gpuact.kernels.views import Shape, View, dense_strides
 from gpuact.runtime.backend import Backend
+from gpuact.runtime.host import HOST
 
 
 class Tensors(Backend):
@@ -41,7 +42,7 @@ class Tensors(Backend):
         return tuple([0 if x is None else x.data_ptr() for x in arrays])
 
     def planner(self, allocate: Allocate, launch: Callable[[Launch], None], misalignments: Shape) -> Planner:
-        return cpu_launch.CpuPlanner(allocate, launch)
+        return HOST.planner(allocate, launch, misalignments)
 
     def flat(self, recipe: Recipe, dtype: np.dtype, inputs: int) -> Launch:
         return cpu_launch.flat(recipe, dtype, inputs)
