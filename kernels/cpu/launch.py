@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..plan import Launch
-from ..specs import Operand, Recipe, Spec
+from ..specs import BIT, Operand, Recipe, Spec
 from ..views import View
 from . import copy, entry, kernels, threads
 from .memory import FLUSHING_MODE, IEEE_MODE, offset
@@ -71,7 +71,13 @@ def flat(recipe: Recipe, dtype: np.dtype, inputs: int) -> Launch:
 def _kernel(loop: Loop, tile: tuple[int, int], reach: Reach) -> int:
     spec = loop.spec
     if not spec.recipe.rows:
-        return kernels.address(spec, reach)
+        # Streaming needs aligned stores, and such a kernel cannot step up to an aligned address.
+        starts_with_row = spec.has_mask or any(output.fold == 0 for output in spec.outputs)
+        stored = [view for k, view in enumerate(loop.views) if k >= len(spec.inputs) and k not in spec.totals]
+        is_ragged = any(
+            stride % 64 for view in stored if view.dtype is not BIT for stride in view.strides[1:]
+        )
+        return kernels.address(spec, min(reach, Reach.FAR) if starts_with_row and is_ragged else reach)
     is_short = spec.axis == 0 and tile[0] <= processor().width(spec.storage)
     has_memo = padded(tile[0] * spec.compute.itemsize) * tile[1] <= kernels.MEMO_BYTES
     is_streamed = reach is Reach.MEMORY and not (is_short or spec.axis) and bool(spec.recipe.map.results)

@@ -77,6 +77,7 @@ class Sweep:
         # Several totals hide each other's latency, and need the registers.
         slots = 1 if self.is_short else min(self._whole.parts, 4 if len(self._row_totals) == 1 else 2)
         self._running = [[self._variable() for _ in range(slots)] for _ in self._row_totals]
+        self._clear_column_totals(columns)
         with cgutils.for_range(builder, rows) as loop:
             self._row = loop.index
             # Loaded here, since the compiler cannot tell that no store changes them.
@@ -216,10 +217,17 @@ class Sweep:
                 term = term if target.count is None else target.select(target.live(), term, nothing)
                 builder.store(target.merge(builder.load(slot), term, self.combine), slot)
             return
-        address, is_first = self._address(place, column), builder.icmp_signed("==", self._row, I64(0))
-        so_far = (target.select(is_first, nothing, total) for total in target.load(place.operand, address))
-        totals = [target.merge(total, term, self.combine) for total, term in zip(so_far, terms, strict=True)]
-        target.store(place.operand, address, totals)
+        address = self._address(place, column)
+        pairs = zip(target.load(place.operand, address), terms, strict=True)
+        target.store(place.operand, address, [target.merge(*pair, self.combine) for pair in pairs])
+
+    def _clear_column_totals(self, columns: ir.Value) -> None:
+        builder, self._row = self.builder, I64(0)
+        for place in self.outputs:
+            if place.operand.access is Access.COLUMN_TOTAL:
+                with cgutils.for_range_slice(builder, I64(0), columns, I64(self._whole.width)) as (column, _):
+                    target = Cpu(builder, self.spec, 1, count=builder.sub(columns, column))
+                    target.store(place.operand, self._address(place, column), [self._nothing()])
 
 
 class DownSweep(Sweep):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..graph.derivative import derivative, scaled
 from ..graph.graph import Graph
 from ..graph.values import CONDITION, REAL, Value, known, trace, where
-from .instructions import is_nan
+from .instructions import is_nan, where_rarely
+
+_WORTH_AVOIDING = range(2, 24)
+"""Guarded products in a backward pass: fewer cost less than a test, and more would compile slowly twice."""
 
 
 class Formula(NamedTuple):
@@ -24,21 +28,33 @@ class Formula(NamedTuple):
     leak: int | None = None
     """Which run-time number the leak is, if it is not 0."""
 
-    def _slope(self, wrt: int, inputs: tuple[Value, ...]) -> Value:
-        return inputs[0].builder.inline(derivative(self.graph, wrt, guarded=self.guarded), inputs)[0]
+    def _slope(self, wrt: int, inputs: Sequence[Value], guarded: bool) -> Value:
+        return inputs[0].builder.inline(derivative(self.graph, wrt, guarded=guarded), inputs)[0]
 
     def partial(self, wrt: int) -> Graph:
         """One partial derivative: what `backward` gives for a dy of ones."""
         return trace(
-            lambda *xs: [chain(xs[0], self._slope(wrt, xs), 1.0, self.guarded)], [REAL] * self.inputs
+            lambda *xs: [chain(xs[0], self._slope(wrt, xs, self.guarded), 1.0, self.guarded)],
+            [REAL] * self.inputs,
         )
 
     def backward(self) -> Graph:
         """From the inputs and dy to a term of each gradient."""
 
         def gradients(*values: Value) -> list[Value]:
-            xs, dy = values[:-1], values[-1]
-            return [chain(xs[0], self._slope(k, xs), dy, self.guarded) for k in range(self.inputs)]
+            *xs, dy = values
+
+            def terms(guarded: bool) -> list[Value]:
+                return [chain(xs[0], self._slope(k, xs, guarded), dy, guarded) for k in range(self.inputs)]
+
+            careful = terms(self.guarded)
+            guards = sum(step[0] == "product" for step in dy.builder.steps)
+            if not self.guarded or guards not in _WORTH_AVOIDING:
+                return careful
+            # Guards change nothing but a NaN, so most elements can do without them.
+            plain = terms(guarded=False)
+            has_nan = is_nan(sum(plain, start=xs[0]))
+            return [where_rarely(has_nan, *pair) for pair in zip(careful, plain, strict=True)]
 
         return trace(gradients, [REAL] * (self.inputs + 1))
 
@@ -46,7 +62,7 @@ class Formula(NamedTuple):
         """The value, where dy passes, and with two bits where it is blocked. Elsewhere it leaks."""
 
         def forward(*xs: Value) -> list[Value]:
-            (value,), slope = xs[0].builder.inline(self.graph, xs), self._slope(0, xs)
+            (value,), slope = xs[0].builder.inline(self.graph, xs), self._slope(0, xs, self.guarded)
             return [value, (slope == 1) | is_nan(value), slope == 0][: 1 + self.masks]
 
         return trace(forward, [REAL] * self.inputs)
