@@ -23,6 +23,8 @@ from gpuact.runtime.task import Pullback, Shortcut, Task, decline
 T = TypeVar("T")
 
 _MOST_BOUND = 64
+_EXACT = {str, int, bool, NoneType}
+_UNSEEN: tuple[Any, Any] = None, None
 
 
 class _lazy(Generic[T]):
@@ -85,24 +87,18 @@ class Op:
     # Methods. On contiguous NumPy arrays, a call to any helper would add a fifth to the time.
 
     def __call__(self, *inputs: Any, out: Any = None, **keywords: Any) -> Any:
-        if (
-            not keywords
-            and inputs
-            and type(inputs[0]) is ndarray
-            and (y := self._forward(inputs, out)) is not None
-        ):
-            return y
+        if inputs and type(inputs[0]) is ndarray:
+            op = self._bound.get(_exactly(keywords, id), _UNSEEN)[0] if keywords else self
+            if op is not None and (y := op._forward(inputs, out)) is not None:
+                return y
         return self._apply("forward", inputs, out, keywords)
 
     def backward(self, *inputs: Any, out: Any = None, **keywords: Any) -> Any:
         """Given the inputs and then dy, the gradient for the output: a gradient for each input that has one."""
-        if (
-            not keywords
-            and inputs
-            and type(inputs[0]) is ndarray
-            and (dx := self._backward(inputs, out)) is not None
-        ):
-            return dx
+        if inputs and type(inputs[0]) is ndarray:
+            op = self._bound.get(_exactly(keywords, id), _UNSEEN)[0] if keywords else self
+            if op is not None and (dx := op._backward(inputs, out)) is not None:
+                return dx
         return self._apply("backward", inputs, out, keywords)
 
     def vjp(self, *inputs: Any, out: Any = None, **keywords: Any) -> tuple[Array, Pullback]:
@@ -289,11 +285,11 @@ class InPlaceOp(Op):
 
     def inplace(self, x: Array, **keywords: Any) -> Array:
         """Overwrite x with the output, and return it."""
-        return self(x, out=x, **self._without_out("inplace", keywords))
+        return self(x, out=x, **keywords and self._without_out("inplace", keywords))
 
     def backward_inplace(self, x: Array, dy: Array, **keywords: Any) -> Array:
         """Overwrite dy with the gradient for x, and return it."""
-        return self.backward(x, dy, out=dy, **self._without_out("backward_inplace", keywords))
+        return self.backward(x, dy, out=dy, **keywords and self._without_out("backward_inplace", keywords))
 
     def _without_out(self, method: str, keywords: dict[str, Any]) -> dict[str, Any]:
         if "out" in keywords:
@@ -320,7 +316,7 @@ def _exactly(params: Mapping[str, Any], identify: Callable[[Op], Any]) -> tuple[
         kind = type(value)
         if kind is float:
             value = value.hex()
-        elif kind in (str, int, bool, NoneType):
+        elif kind in _EXACT:
             pass
         elif isinstance(value, Op):
             value = identify(value)
