@@ -1,6 +1,7 @@
 """cross_entropy: its options and methods, and the faults that a loss is prone to."""
 
 import mmap
+import sys
 
 import numpy as np
 import pytest
@@ -139,6 +140,14 @@ def test_a_confident_winner_keeps_its_small_loss_and_gradient(backend):
         np.testing.assert_allclose(got[..., 40], -small, rtol=1e-6)
 
 
+def test_a_capped_winner_in_a_long_16_bit_row_keeps_its_small_loss(backend):
+    logits = np.full((3, 70_001), -20, np.float16)
+    logits[:, 40_000] = 17, 19, 23
+    loss = backend.call(per_row, logits, labels := np.full(3, 40_000), softcap=30.0)
+    want, _ = reference.cross_entropy(logits, labels, reduction="none", softcap=30.0)
+    np.testing.assert_allclose(loss, want.value, rtol=1e-4)
+
+
 def test_huge_logits(backend):
     logits, labels = batch()
     logits[0] += 1e8
@@ -269,6 +278,7 @@ def lazily_zeroed(shape, strides, dtype):
     return np.ndarray(shape, dtype, memory, strides=strides)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is mapped but not reserved")
 @pytest.mark.parametrize("strides", [(2**34 + 4, 4), (4, 2**29)], ids=["between rows", "along a row"])
 def test_offsets_past_2_to_the_32(strides):
     logits, labels = batch(rows=(3,))

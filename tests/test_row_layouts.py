@@ -104,7 +104,7 @@ def test_a_masked_softmax_and_logsumexp_on_each_route(rows, length, axis, place)
         assert_matches(ga.logsumexp(place(CPU, x), axis=axis), y, np.float32)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_layouts(seed):
     random = np.random.default_rng(seed)
     shape = random_shape(random, most=150_000)

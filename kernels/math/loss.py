@@ -88,7 +88,8 @@ class Loss(NamedTuple):
         """The row's loss, its totals, and this logit's weight."""
         row, is_label = Row(self.logit, rising=self._capped), self.column == self.label
         others = row.total(where(is_label, 0, row.weight))
-        totals = Totals(row.peak, others, row_sum(where(is_label, row.x, 0)))
+        # Capped where the peak is, so that a winner's logit equals it whichever kernel found them.
+        totals = Totals(row.peak, others, self._capped(row_sum(where(is_label, self.logit, 0))))
         log_total = self._log_total(totals)
         # Logits are measured from the peak, since their own sum could cancel against it.
         mass, distance = self._on_label(), scaled(self._on_label(), -gap(totals.picked, row.peak))
