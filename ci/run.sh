@@ -41,7 +41,7 @@ echo "== the benchmarks still run"
 "$frameworks/python" -m benchmarks.accuracy --op silu --libraries gpuact --stride 100003
 
 echo "== tests with PyTorch, on the oldest Python"
-"$frameworks/pytest" -q -n auto tests/test_torch.py
+"$frameworks/pytest" -q -n auto tests/test_torch.py tests/test_row_reference.py
 
 echo "== tests"
 "$main/pytest" -q -n auto
