@@ -149,6 +149,17 @@ def test_fortran_order_is_kept(backend):
         assert result.flags.f_contiguous
 
 
+@each_dtype
+@pytest.mark.parametrize("shape", [(4, 4), (5, 47), (16, 33), (47, 5), (70, 130)], ids=str)
+def test_transposed_and_alternate_elements_reach_their_places(dtype, shape):
+    """These go through the CPU's buffer a register at a time, with masks at the edges."""
+    x, turned = normal(shape, dtype), np.full((shape[1] + 1, shape[0] + 1), 77, dtype)
+    assert_identical(ga.identity(np.asfortranarray(x), out=np.empty_like(x)), x)
+    assert_identical(ga.identity(np.repeat(x, 2, axis=1)[:, 1::2]), x)
+    ga.identity.backward(x, x, out=turned[:-1, :-1].T)
+    assert_identical(turned, np.pad(x.T, (0, 1), constant_values=77))
+
+
 def unaligned(x, folder):
     return np.frombuffer(bytearray(b"\0" + x.tobytes()), x.dtype, offset=1).reshape(x.shape)
 

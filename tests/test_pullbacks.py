@@ -136,3 +136,24 @@ def test_dense_never_repeats_its_forward_matmul(activation):
     dx, _, _ = pullback(dy)
     x *= -1
     assert_identical(pullback(dy)[0], dx)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda x: setattr(x, "shape", (20, 4)), id="reshaped"),
+        pytest.param(lambda x: x.resize((1000, 8), refcheck=False), id="grown"),
+        pytest.param(lambda x: x.resize((1, 8), refcheck=False), id="shrunk"),
+        pytest.param(lambda x: setattr(x, "dtype", np.int32), id="reinterpreted"),
+    ],
+)
+@pytest.mark.parametrize("op", [ga.gelu, ga.softmax], ids=str)
+def test_a_kept_array_that_has_changed_is_refused(op, change):
+    x, dy, room = *normals((10, 8), (10, 8)), np.zeros((2000, 8), np.float32)
+    y, pullback = op.vjp(x)
+    pullback(dy, out=np.empty_like(dy))
+    change(y if op == ga.softmax else x)
+    with pytest.raises(ValueError, match="unchanged"):
+        pullback(dy, out=room[:10])
+    assert not room.any()

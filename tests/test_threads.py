@@ -181,6 +181,21 @@ def test_forking_while_another_thread_compiles(tmp_path):
     assert run_script(FORK + script, GPUACT_CACHE_DIR=tmp_path) == "no child hung"
 
 
+@needs_fork
+def test_forking_while_another_thread_binds_parameters():
+    script = """
+    import itertools
+    x = np.float32([-2, 1])
+    ga.leaky_relu(x)
+    done = threading.Event()
+    slopes = itertools.takewhile(lambda _: not done.is_set(), itertools.count(step=1e-7))
+    (binder := threading.Thread(target=lambda: [ga.leaky_relu(x, negative_slope=k).size for k in slopes])).start()
+    print(sum(in_a_child(lambda: ga.leaky_relu(x, negative_slope=0.25)[0] == -0.5) for _ in range(20)))
+    done.set()
+    """
+    assert run_script(FORK + script) == "0"
+
+
 def test_calls_during_interpreter_exit():
     script = """
     import atexit, threading
