@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -36,7 +36,8 @@ class Virtual(enum.Enum):
 
 BIT, INDEX, LONG_INDEX = Virtual
 
-Dtype: TypeAlias = np.dtype | Virtual
+Dtype: TypeAlias = Any
+"""A NumPy dtype, or a `Virtual`."""
 
 
 def compute_type(dtype: Dtype) -> np.dtype:
@@ -139,7 +140,7 @@ class Spec(NamedTuple):
     def storage(self) -> np.dtype:
         """The narrowest float type among the operands."""
         floats = [operand.dtype for operand in self.operands if is_float(operand.dtype)]
-        return min(floats, key=lambda dtype: dtype.itemsize)  # type: ignore[return-value]
+        return min(floats, key=lambda dtype: dtype.itemsize)
 
     @property
     def compute(self) -> np.dtype:

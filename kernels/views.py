@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .specs import INDEX, LONG_INDEX, Dtype
 
@@ -18,8 +18,8 @@ class View(NamedTuple):
     dtype: Dtype
     shape: Shape
     strides: Shape
-    slot: int | None = None
-    """Which buffer. With None, addresses count from 0."""
+    slot: Any = None
+    """The number of its buffer. With None, addresses count from 0."""
     offset: int = 0
 
     @property
@@ -38,7 +38,8 @@ class View(NamedTuple):
     def is_in_c_order(self) -> bool:
         """Whether it is packed, with its last axis innermost."""
         packed = dense_strides(self.shape, c_order(self.ndim), self.dtype.itemsize)
-        return not self.size or all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, packed, strict=True))
+        axes = zip(self.shape, self.strides, packed, strict=True)
+        return not self.size or all(n == 1 or stride == wanted for n, stride, wanted in axes)
 
     def over(self, ndim: int) -> View:
         """With leading axes added up to `ndim`, and no stride along any axis of length 1."""

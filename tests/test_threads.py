@@ -189,7 +189,7 @@ def test_forking_while_another_thread_binds_parameters():
     ga.leaky_relu(x)
     done = threading.Event()
     slopes = itertools.takewhile(lambda _: not done.is_set(), itertools.count(step=1e-7))
-    (binder := threading.Thread(target=lambda: [ga.leaky_relu(x, negative_slope=k).size for k in slopes])).start()
+    threading.Thread(target=lambda: [ga.leaky_relu(x, negative_slope=k).size for k in slopes]).start()
     print(sum(in_a_child(lambda: ga.leaky_relu(x, negative_slope=0.25)[0] == -0.5) for _ in range(20)))
     done.set()
     """

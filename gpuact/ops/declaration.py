@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpuact.kernels.graph.values import Value, refuse
 from gpuact.ops.parameters import Parameter
@@ -18,7 +18,8 @@ Definition = tuple[Rule, Sequence[float]]
 """A rule, and its run-time numbers."""
 
 
-class Public(NamedTuple):
+@dataclasses.dataclass
+class Public:
     """Pickles as the object of that name, so that stored ops outlive any change behind it."""
 
     name: str
@@ -86,7 +87,7 @@ class Defined(Declaration):
         return self.function(**params)
 
     def define_from_output(self, params: Params) -> Definition | None:
-        return self.from_output and self.from_output(**params)  # type: ignore[return-value]
+        return self.from_output and self.from_output(**params)
 
 
 def parameters_of(function: Callable[..., Any], checks: Mapping[str, Any]) -> dict[str, Parameter]:

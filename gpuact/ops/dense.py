@@ -48,7 +48,7 @@ class Dense(Rule):
 
     inputs = _INPUTS
 
-    def result(self, x: View, w: View, b: View | None) -> Layout:  # type: ignore[override]
+    def result(self, x: View, w: View, b: View | None) -> Layout:
         if w.ndim != 2 or x.shape[-1:] != w.shape[:1]:
             raise ValueError(f"x has shape {x.shape} and w has {w.shape}; they must be (..., K) and (K, N)")
         if b is not None and b.shape != w.shape[1:]:
@@ -59,32 +59,32 @@ class Dense(Rule):
         """The rule that follows the matmul, and its operands after the product."""
         return (self.plain, []) if b is None else (self.biased, [b])
 
-    def forward(self, plan: Plan, y: View, x: View, w: View, b: View) -> None:  # type: ignore[override]
+    def forward(self, plan: Plan, y: View, x: View, w: View, b: View) -> None:
         x, w, b = map(plan.preserved, (x, w, b))
         epilogue, bias = self._epilogue(b)
         epilogue.forward(plan, y, _matmul(plan, _matrix(plan, x), _matrix(plan, w), y.shape, y), *bias)
 
-    def backward(self, plan: Plan, gradients: Sequence[View], x: View, w: View, b: View, dy: View) -> None:  # type: ignore[override]
+    def backward(self, plan: Plan, gradients: Sequence[View], x: View, w: View, b: View, dy: View) -> None:
         (epilogue, bias), (dx, dw, db) = self._epilogue(b), gradients
         left, right = (_matrix(plan, plan.preserved(view)) for view in (x, w))
         z = _matmul(plan, left, right, dy.shape)
         epilogue.backward(plan, [z, *self._epilogue(db)[1]], z, *bias, dy)
         _through_matmul(plan, dx, dw, left, right, z)
 
-    def keeps(self, backend: Backend, x: View, w: View, b: View) -> Sequence[Kept]:  # type: ignore[override]
+    def keeps(self, backend: Backend, x: View, w: View, b: View) -> Sequence[Kept]:
         (epilogue, bias), y = self._epilogue(b), self.result(x, w, b)
-        z = y._replace(dtype=backend.matmul_type(y.dtype))  # type: ignore[arg-type]
+        z = y._replace(dtype=backend.matmul_type(y.dtype))
         kept = epilogue.keeps(backend, z.at(0), *bias)
         return [0, 1, *(item if isinstance(item, Layout) else (z, 2)[item] for item in kept)]
 
-    def forward_keeping(self, plan: Plan, y: View, kept: Sequence[View], x: View, w: View, b: View) -> None:  # type: ignore[override]
+    def forward_keeping(self, plan: Plan, y: View, kept: Sequence[View], x: View, w: View, b: View) -> None:
         epilogue, bias = self._epilogue(plan.preserved(b))
         z = _matmul(
             plan, _matrix(plan, x), _matrix(plan, w), y.shape, y if epilogue.formula.masks else kept[2]
         )
         epilogue.forward_keeping(plan, y, kept[2:], z, *bias)
 
-    def pullback(self, plan: Plan, gradients: Sequence[View], x: View, w: View, *kept_and_dy: View) -> None:  # type: ignore[override]
+    def pullback(self, plan: Plan, gradients: Sequence[View], x: View, w: View, *kept_and_dy: View) -> None:
         dx, dw, db = gradients
         epilogue, dbias = self._epilogue(db)
         left, right = (_matrix(plan, plan.preserved(view)) for view in (x, w))
@@ -115,7 +115,7 @@ def _matmul(plan: Plan, left: _Matrix, right: _Matrix, shape: Shape, place: View
 
 def _is_multiplied_as_it_is(plan: Plan, view: View) -> bool:
     is_aligned = plan.misalignment(view) % view.dtype.itemsize == 0
-    return is_aligned and view.dtype == plan.backend.matmul_type(Layout.like(view).dtype)  # type: ignore[arg-type]
+    return is_aligned and view.dtype == plan.backend.matmul_type(Layout.like(view).dtype)
 
 
 def _matrix(plan: Plan, view: View) -> _Matrix:
@@ -124,7 +124,7 @@ def _matrix(plan: Plan, view: View) -> _Matrix:
     is_packed = view.is_in_c_order or (view.ndim == 2 and transposed.is_in_c_order)
     if is_packed and _is_multiplied_as_it_is(plan, view):
         return _Matrix(view)
-    dtype = plan.backend.matmul_type(Layout.like(view).dtype)  # type: ignore[arg-type]
+    dtype = plan.backend.matmul_type(Layout.like(view).dtype)
     layout = Layout(dtype, view.shape, view.order) if view.ndim == 2 else Layout.in_c_order(dtype, view.shape)
     return _Matrix(plan.copy(view, layout))
 
@@ -132,6 +132,8 @@ def _matrix(plan: Plan, view: View) -> _Matrix:
 class _DenseDeclaration(PassesOn):
     def define(self, params: Params) -> Definition:
         plain, biased = (op.task() for op in (params["activation"], bias_act.bind(**params)))
+        assert isinstance(plain.rule, Elementwise)
+        assert isinstance(biased.rule, Elementwise)
         return Dense(plain.rule, biased.rule), plain.numbers.tolist()
 
 

@@ -47,7 +47,7 @@ class PassesOn(Declaration):
 
 
 class Fused(PassesOn, ElementwiseDeclaration):
-    """Declared by its formula. `arrange` is an arrangement's class, and takes the parameters but `activation`."""
+    """Declared by its formula. `arrange` makes its arrangement from the parameters but `activation`."""
 
     def __init__(
         self,

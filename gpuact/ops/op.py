@@ -94,7 +94,7 @@ class Op:
         return self._apply("forward", inputs, out, keywords)
 
     def backward(self, *inputs: Any, out: Any = None, **keywords: Any) -> Any:
-        """Given the inputs and then dy, the gradient for the output: a gradient for each input that has one."""
+        """From the inputs and then dy, which is the gradient for the output, to their gradients."""
         if inputs and type(inputs[0]) is ndarray:
             op = self._bound.get(_exactly(keywords, id), _UNSEEN)[0] if keywords else self
             if op is not None and (dx := op._backward(inputs, out)) is not None:
@@ -124,7 +124,7 @@ class Op:
             if method != "forward" or out is not None:
                 refuse(f"{self} in this way", "it may only call an elementwise op, without out=")
             builder = builder_of(*inputs)
-            return op.trace(*[value if value is None else builder.real(value) for value in inputs])
+            return op.trace(*[builder.real(value) for value in inputs if value is not None])
         return op.task().call(method, inputs, out)
 
     def _arranged(
@@ -154,7 +154,7 @@ class Op:
     # What the methods run
 
     def task(self) -> Task:
-        """The op as it is now. A user's formula is traced again, so a constant that it refers to is never stale."""
+        """The op as it is now. A user's formula is traced again, so that its constants are never stale."""
         return self._task_of(self.declaration.define) if self._is_volatile else self._task
 
     def trace(self, *values: Value) -> Value:

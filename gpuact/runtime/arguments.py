@@ -36,7 +36,7 @@ def places(out: Any, count: int) -> tuple[Any, ...]:
 
 def is_plain_data(value: Any) -> bool:
     """Whether it is a Python number or list, which has no dtype or place of its own."""
-    return type(value) not in BACKENDS and _is_plain_type(type(value))
+    return type(value) not in BACKENDS and _is_plain_type(value.__class__)
 
 
 @functools.lru_cache(maxsize=64)
@@ -96,14 +96,14 @@ def converted(
     """The inputs, of which some are this backend's arrays already, with the rest made so."""
     arrays = list(values)
     views = [None if x is None or is_plain_data(x) else backend.view(x, 0) for x in (*values, *outs)]
-    floats = (NATIVE_FLOATS.get(view.dtype.type) for view in views if view)  # type: ignore[union-attr]
+    floats = (NATIVE_FLOATS.get(view.dtype.type) for view in views if view)
     dtype = next((dtype for dtype in floats if dtype is not None), FLOAT64)
     for k, spec in enumerate(method.inputs):
         if views[k] or values[k] is None:
             continue
         if spec.dtypes is Dtypes.RESULT:
             result = method.result(views[:k])  # type: ignore[arg-type]
-            array = _as_array(spec, values[k], result.dtype)  # type: ignore[arg-type]
+            array = _as_array(spec, values[k], result.dtype)
             if method.rule.takes_number_as_dy and not array.ndim:
                 array = np.full(result.shape, array)
         else:

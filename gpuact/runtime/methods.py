@@ -37,7 +37,7 @@ class Method(abc.ABC):
         inputs = views[: len(self.rule.inputs)]
         for spec, view in zip(self.rule.inputs, inputs, strict=True):
             if view is not None:
-                require_dtype(spec, view.dtype, self.rule.inputs[0].name, inputs[0].dtype)  # type: ignore[arg-type]
+                require_dtype(spec, view.dtype, self.rule.inputs[0].name, inputs[0].dtype)
         return self.rule.result(*inputs)
 
     @abc.abstractmethod
@@ -116,7 +116,8 @@ class Pullback(Method):
         self._result, self._gradients = rule.result(*originals), _gradients(rule, originals)
         known = {k: view and Layout.like(view) for k, view in enumerate(originals)} | {RESULT: self._result}
         self._kept = [item if isinstance(item, Layout) else known[item] for item in keeps]
-        names = [rule.inputs[k].name if k in range(len(originals)) else "the output" for k in keeps]
+        called: dict[Kept, str] = {k: spec.name for k, spec in enumerate(rule.inputs)}
+        names = [called.get(item, "the output") for item in keeps]
         self.inputs = (*(Input(name, is_optional=True) for name in names), DY)
         self.places = len(self._gradients)
 
@@ -127,8 +128,8 @@ class Pullback(Method):
         for spec, view, layout in zip(self.inputs, views, self._kept, strict=False):
             if layout and Layout.like(view)[:2] != layout.stored[:2]:
                 raise ValueError(
-                    f"{spec.name} had shape {layout.stored.shape} and dtype {layout.stored.dtype} in the forward "
-                    f"call, but now has {view.shape} and {view.dtype}; leave it unchanged until the pullback has run"
+                    f"{spec.name} had shape {layout.stored.shape} and dtype {layout.stored.dtype}, but now "
+                    f"has {view.shape} and {view.dtype}; leave it unchanged until the pullback has run"
                 )
             if layout and layout.dtype is BIT and not view.is_in_c_order:
                 raise ValueError("a pullback's mask is no longer contiguous")
@@ -154,7 +155,7 @@ def _gradients(rule: Rule, views: Sequence[View]) -> list[Layout | None]:
 
 
 def _require_dy(dy: View, result: Layout) -> None:
-    require_dtype(DY, dy.dtype, "the output", result.dtype)  # type: ignore[arg-type]
+    require_dtype(DY, dy.dtype, "the output", result.dtype)
     require_shape("dy", dy, "the output", result.shape)
 
 
@@ -180,7 +181,7 @@ def require_place(name: str, out: View, layout: Layout | None) -> None:
     """Refuse an `out` that cannot hold that result."""
     if layout is None:
         raise ValueError(f"{name} is for the gradient of an input that is None; pass None there too")
-    require_dtype(Input(name), out.dtype, "the result", layout.dtype)  # type: ignore[arg-type]
+    require_dtype(Input(name), out.dtype, "the result", layout.dtype)
     require_shape(name, out, "the result", layout.shape)
     if overlap.overlaps_itself(out.shape, out.strides, out.dtype.itemsize):
         raise ValueError(f"{name} overlaps itself, as a broadcast view does; pass a copy of it")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import types
+from typing import Any
 
 import numpy as np
 
 from gpuact.kernels.views import Shape, View
 
-_PATIENCE = 100_000
+_PATIENCE: Any = 100_000
 """The exact question is NP-hard. Past this much work, the answer is yes."""
 
 

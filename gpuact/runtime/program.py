@@ -1,4 +1,4 @@
-"""A call, written down for one set of layouts: what it allocates, what it launches, and where its results are."""
+"""A call, written down for one set of layouts: its allocations, its launches and its results."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ class Layout(NamedTuple):
 
     @classmethod
     def like(cls, view: View) -> Layout:
-        return cls(NATIVE_FLOATS.get(getattr(view.dtype, "type", None), view.dtype), view.shape, view.order)
+        return cls(
+            NATIVE_FLOATS[view.dtype.type] if is_float(view.dtype) else view.dtype, view.shape, view.order
+        )
 
     @classmethod
     def in_c_order(cls, dtype: Dtype, shape: Shape) -> Layout:
@@ -75,7 +77,7 @@ class Program(NamedTuple):
 
 
 class Plan:
-    """A program in the making. Nothing runs until it is complete, so a refusal leaves every array as it was."""
+    """A program in the making. Nothing runs until it is complete, so a refusal writes nothing."""
 
     def __init__(
         self,
@@ -99,12 +101,12 @@ class Plan:
         )
 
     def new(self, layout: Layout) -> View:
-        self.program.allocations.append(self.backend.allocator(*layout.stored))  # type: ignore[arg-type]
+        self.program.allocations.append(self.backend.allocator(*layout.stored))
         return layout.at(len(self._misalignments) + len(self.program.allocations) - 1)
 
     def misalignment(self, view: View) -> int:
         """Of the array that holds `view`. Our own are aligned."""
-        return dict(enumerate(self._misalignments)).get(view.slot, 0)  # type: ignore[arg-type]
+        return dict(enumerate(self._misalignments)).get(view.slot, 0)
 
     def run(
         self,
@@ -143,7 +145,7 @@ class Plan:
         )
 
     def _distance(self, view: View, output: View) -> int | None:
-        distance = self._distances.get((view.slot, output.slot))  # type: ignore[arg-type]
+        distance = self._distances.get((view.slot, output.slot))
         return None if distance is None else distance + output.offset - view.offset
 
     def _apart(self, view: View, outputs: Sequence[View], shape: Shape) -> View:

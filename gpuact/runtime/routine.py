@@ -55,9 +55,9 @@ class Routine:
                 raise ValueError(
                     f"{self._out_name(inputs, outs, out)} is read-only; pass an array that can be written"
                 )
-        if self.flat_recipe and backend is not HOST and (size := backend.flat_size(arrays)):
-            if results := backend.as_current(self._run_flat, backend, numbers, inputs, outs, size):
-                return results, None
+        size = self.flat_recipe and backend is not HOST and backend.flat_size(arrays)
+        if size and (results := backend.as_current(self._run_flat, backend, numbers, inputs, outs, size)):
+            return results, None
         if (key := backend.key(arrays)) is None:
             return None
         if outs:
@@ -76,7 +76,7 @@ class Routine:
         """For each array and `out` whose extents meet: their slots, and the distance from the first."""
         if (reaches := self._reaches.get(key)) is None:
             views = [backend.view(array, slot) for slot, array in enumerate(arrays) if array is not None]
-            pairs = [(a, b) for b in views if b.slot >= inputs for a in views if a.slot < b.slot]  # type: ignore[operator]
+            pairs = [(a, b) for b in views if b.slot >= inputs for a in views if a.slot < b.slot]
             _remember(
                 self._reaches, key, reaches := [(a.slot, b.slot, *overlap.reach(a, b)) for a, b in pairs]
             )
@@ -117,7 +117,7 @@ class Routine:
         if any(plan.overlaps(a, b) for a in places for b in places):
             raise ValueError("two arrays in out overlap; give each result its own memory")
         returned = method.plan(plan, given, results)
-        plan.program.results.extend(view and view.slot for view in returned)  # type: ignore[misc]
+        plan.program.results.extend(view and view.slot for view in returned)
         if backend is HOST and self.shortcut:
             self._offer_shortcut(plan.program, [view for view in given if view], results)
         if not isinstance(method, methods.Vjp):
@@ -127,7 +127,7 @@ class Routine:
         return plan.program, Way(pullback_routine(method.rule, backend, tuple(given)), nbytes)
 
     def _offer_shortcut(self, program: Program, inputs: list[View], results: list[View]) -> None:
-        """Hand a program over to compiled code if it is one launch on arrays that are alike and contiguous."""
+        """Hand a program to compiled code if it is one launch on arrays that are alike and contiguous."""
         first, views = inputs[0], inputs + results
         if not all(view and view[:3] == first[:3] for view in views) or first.dtype not in FLOATS:
             return

@@ -1,11 +1,11 @@
-"""What the runtime must know of an op: its inputs, its result, what its pullback keeps, and how to plan each."""
+"""What the runtime must know of an op: its inputs, its result, what it keeps, and how to plan each."""
 
 from __future__ import annotations
 
 import abc
 import enum
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from gpuact.kernels.specs import Recipe
 from gpuact.kernels.views import Shape, View
@@ -49,7 +49,7 @@ Kept: TypeAlias = int | Layout
 
 
 class Rule(abc.ABC):
-    """An op with its choices made, whatever its run-time numbers. It is a value: equal rules share their plans.
+    """An op with its choices made, whatever its run-time numbers. Equal rules share their programs.
 
     Inputs come as views, or None where an optional one is absent. Their dtypes have been checked.
     """
@@ -60,31 +60,31 @@ class Rule(abc.ABC):
     """Whether one Python number may stand for every element of dy."""
 
     @abc.abstractmethod
-    def result(self, *inputs: View) -> Layout:
+    def result(self, *inputs: Any, **_: Any) -> Layout:
         """Describe the forward result, and refuse inputs whose shapes do not fit."""
 
     @abc.abstractmethod
-    def forward(self, plan: Plan, y: View, *inputs: View) -> None: ...
+    def forward(self, plan: Plan, y: View, *inputs: Any, **_: Any) -> None: ...
 
-    def backward(self, plan: Plan, gradients: Sequence[View], *inputs_and_dy: View) -> None:
+    def backward(self, plan: Plan, gradients: Sequence[View], *inputs_and_dy: Any, **_: Any) -> None:
         """Fill a gradient for each input that has one."""
         raise NotImplementedError
 
-    def value_and_grad(self, plan: Plan, y: View, gradient: View, *inputs: View) -> None:
+    def value_and_grad(self, plan: Plan, y: View, gradient: View, *inputs: Any, **_: Any) -> None:
         """For a loss: the result, and the gradient of its sum for the first input."""
         raise NotImplementedError
 
-    def keeps(self, backend: Backend, *inputs: View) -> Sequence[Kept]:
+    def keeps(self, backend: Backend, *inputs: Any, **_: Any) -> Sequence[Kept]:
         return range(len(inputs))
 
-    def forward_keeping(self, plan: Plan, y: View, kept: Sequence[View], *inputs: View) -> None:
+    def forward_keeping(self, plan: Plan, y: View, kept: Sequence[View], *inputs: Any, **_: Any) -> None:
         self.forward(plan, y, *inputs)
 
-    def pullback(self, plan: Plan, gradients: Sequence[View], *kept_and_dy: View) -> None:
+    def pullback(self, plan: Plan, gradients: Sequence[View], *kept_and_dy: Any, **_: Any) -> None:
         self.backward(plan, gradients, *kept_and_dy)
 
     def flat(self, method: str) -> Recipe | None:
-        """The one recipe that is all of that method where the arrays have one shape and dtype, if there is one."""
+        """The recipe that is all of that method on arrays of one shape and dtype, if there is one."""
         return None
 
 

@@ -24,7 +24,7 @@ _ADAPTERS = {
     "dask.array.core.Array": "gpuact.interop.dask:apply",
     "dask.array._array_expr._collection.Array": "gpuact.interop.dask:apply",
 }
-"""By name, so that no framework is imported before one of its arrays arrives. Each takes what `Task.run` does."""
+"""By name, so that no framework is imported before one of its arrays arrives."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -54,7 +54,7 @@ class Task:
         return Task, (self.name, self.rule, self.numbers.tolist())
 
     def shortcut(self, method: str) -> Shortcut:
-        """The whole of a call on contiguous NumPy arrays, in compiled code. It learns each dtype from `run`."""
+        """The whole of a call on contiguous NumPy arrays, in compiled code. `run` supplies its jobs."""
         if (found := self._shortcuts.get(method)) is None:
             jobs = self.routines[method].shortcut
             found = functools.partial(entry.shortcut(), jobs.table, self.numbers) if jobs else decline

@@ -133,7 +133,7 @@ _NUMPY_API = _get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(np._core.m
 
 
 class Shortcut:
-    """The first few jobs of one method that are the whole of a call on arrays that are alike and contiguous."""
+    """A method's first few jobs that are the whole of a call on arrays that are alike and contiguous."""
 
     def __init__(self) -> None:
         self.table = np.zeros((), _TABLE)

@@ -52,7 +52,11 @@ def kernel(spec: Spec, reach: Reach, is_short: bool, has_memo: bool) -> Kernel:
             _RowTile(builder, spec, sweep, rows, columns).emit(inputs, outputs, reach, has_memo)
         else:
             ahead = [(place, I64(PREFETCH_BYTES)) for place in inputs if reach > Reach.NEAR]
-            options = {"stream": reach is Reach.MEMORY, "prefetch": ahead, "combine": spec.recipe.combine}
+            options: dict[str, Any] = {
+                "stream": reach is Reach.MEMORY,
+                "prefetch": ahead,
+                "combine": spec.recipe.combine,
+            }
             sweep(spec.recipe.map, inputs=inputs, outputs=outputs, **options).emit(rows, columns)
         if reach is Reach.MEMORY:
             builder.fence("seq_cst")

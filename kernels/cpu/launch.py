@@ -53,7 +53,7 @@ class CpuLaunch:
 
 @functools.lru_cache(maxsize=512)
 def flat_job(recipe: Recipe, dtype: np.dtype, inputs: int, reach: Reach = Reach.NEAR) -> np.ndarray:
-    """A job for contiguous arrays of one dtype and any one size: the inputs, then an array for each result."""
+    """A job for contiguous arrays of one dtype and any one size: the inputs, then the results."""
     outputs, endless = len(recipe.map.results), (2**40, 1)
     spec = Spec(recipe, (Operand(dtype),) * inputs, (Operand(dtype),) * outputs)
     views = tuple(View(dtype, endless, (dtype.itemsize, 0), slot) for slot in range(inputs + outputs))

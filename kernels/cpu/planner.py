@@ -60,7 +60,7 @@ class CpuPlanner(Planner):
     def add_rows(
         self, recipe: Recipe, shape: Shape, inputs: list[View], outputs: list[View], axis: int
     ) -> None:
-        """One kernel if it holds the rows. Else totals of parts in one pass, their merging, and then the map."""
+        """One kernel if it holds the rows. Else one pass for totals of parts, their merging, and the map."""
         rows, order = recipe.rows, loop_order(shape, inputs + outputs)
         assert rows is not None
         mapped = len(outputs) - rows.results
@@ -84,7 +84,7 @@ class CpuPlanner(Planner):
         self, recipe: Recipe, shape: Shape, inputs: list[View], axis: int, order: Shape, compute: np.dtype
     ) -> list[View]:
         assert recipe.rows is not None
-        recipe = Recipe(NOTHING, recipe.may_flush, recipe.rows.of_part())
+        recipe = Recipe(NOTHING, recipe.may_flush, rows := recipe.rows.of_part())
         inputs = [
             view if k in recipe.inputs else integer(0).over(len(shape)) for k, view in enumerate(inputs)
         ]
@@ -92,9 +92,7 @@ class CpuPlanner(Planner):
         parts = groups(loop, loop.spec.axis)
         outer, others = replaced(shape, axis, parts), [other for other in order if other != axis]
         packing = [*others, axis] if loop.spec.axis else [axis, *others]
-        partials = [
-            self.allocate(compute, outer, packing).over(len(shape)) for _ in range(recipe.rows.results)
-        ]  # type: ignore[union-attr]
+        partials = [self.allocate(compute, outer, packing).over(len(shape)) for _ in range(rows.results)]
         loop = self._row_loop(recipe, shape, inputs, partials, axis, order, loop.spec.axis)
         assert groups(loop, loop.spec.axis) == parts
         self.launch(prepare(loop))
@@ -135,7 +133,7 @@ def _runs_across(row: Axis, beside: Axis, views: Sequence[View]) -> bool:
 
 
 def _choose_folds(axes: list[Axis], outputs: Sequence[int]) -> tuple[list[Axis], list[int | None]]:
-    """Pick the second axis so that the two inner ones fold as many outputs as can be, and say which folds each."""
+    """Pick the second axis so that the inner two fold the most outputs, and say which folds each."""
     reduced = {k: [j for j, axis in enumerate(axes) if not axis.strides[k]] for k in outputs}
     along_row = {k for k in outputs if reduced[k] == [0] or (0 in reduced[k] and axes[0].length >= _LONG_RUN)}
     others = [k for k in outputs if reduced[k] and k not in along_row]

@@ -231,7 +231,7 @@ class Sweep:
 
 
 class DownSweep(Sweep):
-    """The same a few columns at a time, with their totals in registers. It suits a tile that is in the cache."""
+    """The same a few columns at a time, with their totals in registers. It suits a tile in the cache."""
 
     def emit(self, rows: ir.Value, columns: ir.Value) -> None:
         builder, self._whole = self.builder, Cpu(self.builder, self.spec, _DOWN_PARTS)

@@ -35,7 +35,7 @@ class Processor(NamedTuple):
         return 16 if self.avx512 and storage.itemsize < 8 else 8
 
     def parts(self, spec: Spec) -> int:
-        """Registers to work on side by side: enough to hide latency, too few to spill or to compile slowly."""
+        """Registers to work on side by side: enough to hide latency, too few to spill or compile slowly."""
         steps = len(spec.recipe.map.steps)
         if not self.avx512:
             return min(16 // spec.compute.itemsize, 2 if steps > 64 else 4)

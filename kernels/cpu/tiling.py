@@ -32,7 +32,7 @@ class Loop(NamedTuple):
     spec: Spec
     shape: Shape
     views: tuple[View, ...]
-    """By operand, with strides along those axes. Along its folded axis, a total's leads from group to group."""
+    """By operand, along those axes. Along its folded axis, a total's stride leads from group to group."""
 
     def along(self, axis: int, steps: int = 1, totals: int = 1) -> Shape:
         """Each operand's distance for `steps` elements or, where `axis` folds it, for `totals` groups."""
@@ -53,7 +53,7 @@ def groups(loop: Loop, axis: int) -> int:
 
 
 def buffered_operands(loop: Loop) -> list[int]:
-    """The operands whose rows the kernel cannot use where they lie. The planner keeps a map's totals packed."""
+    """The operands whose rows the kernel cannot use where they lie. A map's totals are always packed."""
 
     def is_buffered(operand: Operand, view: View) -> bool:
         if not operand.pitch or (operand.fold is not None and not loop.spec.recipe.rows):

@@ -73,7 +73,7 @@ class RowProgram(NamedTuple):
 
 
 def split(graph: Graph, inputs: int, per_row: Collection[int] = ()) -> tuple[RowProgram, Graph]:
-    """The row program, and the map from the inputs and all of the summary to the results that vary along a row.
+    """The row program, and the map from the inputs and the summary to the results that vary along a row.
 
     Those results must come first. `per_row` names the inputs that do not vary.
     """

@@ -195,7 +195,9 @@ def scalar(x: Any) -> float | bool:
 
 def refuse(what: str, advice: str | None = None) -> NoReturn:
     vocabulary = ", ".join(sorted({*UFUNCS, "clip", "where"} - _OPERATORS))
-    allowed = f"use arithmetic, comparisons, &, |, ~, gpuact's activations, and these of NumPy and SciPy: {vocabulary}"
+    allowed = (
+        f"use arithmetic, comparisons, &, |, ~, gpuact's activations, and NumPy's or SciPy's {vocabulary}"
+    )
     raise TypeError(f"an activation's formula cannot use {what}; {advice or allowed}")
 
 

@@ -289,7 +289,7 @@ def _is_odd(n: Value) -> Value:
 
 @function(lambda x: over(fma(x, x, 1)))
 def arctan(x: Value) -> Value:
-    # Turning by 0, π/4 or π/2 leaves |r| ≤ tan(π/8), where each term of the series is under a sixth of the last.
+    # Turning by 0, π/4 or π/2 leaves |r| ≤ tan(π/8), where the terms of the series fall sixfold.
     a = abs(x)
     is_small, is_large = a < math.tan(math.pi / 8), a > math.tan(3 * math.pi / 8)
     r = where(is_small, a, where(is_large, -1, a - 1)) / where(is_small, 1, where(is_large, a, a + 1))

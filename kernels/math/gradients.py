@@ -20,7 +20,7 @@ class Formula(NamedTuple):
     graph: Graph
     inputs: int
     guarded: bool
-    """Whether a zero derivative gives 0 whatever it multiplies. A NaN in the first input is then passed on."""
+    """Whether a zero derivative gives 0 whatever it multiplies. A NaN first input is then passed on."""
     may_flush: bool
     """Whether subnormal results may become zero. Processors are many times slower at producing them."""
     masks: int = 0

@@ -17,7 +17,7 @@ at_most = Function("at_most", partials=lambda x, high: either_side(x < high))
 copysign: Function = Function("copysign", partials=lambda x, other: sign(x) * copysign(1.0, other))
 
 ldexp = Function("ldexp")
-"""x·2ⁿ for a whole n. Unless the machine's is exact, n must be a normal exponent, or one past for 0 or inf."""
+"""x·2ⁿ for a whole n. Unless the machine's is exact, n is a normal exponent, or one past for 0 or inf."""
 
 exponent = Function("exponent")
 """floor(log2 x) for a positive normal x."""
