@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,10 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.accuracy", "tests.arrays", "tests.backends", "tests.processes")
 
-from tests.backends import load_backend  # noqa: E402
+from tests.backends import load_backend, needs_gpu  # noqa: E402
+
+# From this folder, Transformers would take ours for the package of that name, which it can do without.
+sys.modules["kernels"] = None
 
 os.environ.setdefault("GPUACT_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "kernels"))
 os.environ.setdefault("MPLBACKEND", "agg")
@@ -26,3 +30,11 @@ def cuda():
 @pytest.fixture(params=["cpu", "cuda"])
 def backend(request):
     return load_backend(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    torch = pytest.importorskip("torch", reason="needs PyTorch")
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    return request.param
