@@ -168,4 +168,5 @@ def through_output(dx, y, dy, *, axis=-1, scale=1.0, **_):
     dtype, y, dy = y.dtype, wide(y), np.nan_to_num(abs(wide(dy)), posinf=0)
     magnified = 1 + np.where(np.isfinite(y), abs(y), 0) / 4
     underflow = float(ml_dtypes.finfo(dtype).smallest_subnormal) * scale * y.shape[axis] * dy.max()
-    return Exact(dx.value, (dx.size * magnified * epsilon(dtype) + underflow) / epsilon(compute_type(dtype)))
+    rounding = dx.size * magnified * epsilon(dtype) / 4 + underflow
+    return Exact(dx.value, dx.size + rounding / epsilon(compute_type(dtype)))
