@@ -1,11 +1,14 @@
 """Where a test's arrays live: on the host, on a GPU, or in the emulator that stands in for one."""
 
+import contextlib
+import copy
 import ctypes
 import functools
 import importlib.util
 import os
 from dataclasses import dataclass
 from types import ModuleType
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -47,6 +50,7 @@ def has_gpu():
 
 
 needs_gpu = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
+needs_emulator = pytest.mark.skipif(has_gpu(), reason="needs the emulator, which a GPU replaces")
 
 
 def require(present, what):
@@ -71,3 +75,25 @@ def load_cupy():
 
 def load_backend(name):
     return CPU if name == "cpu" else Backend("cuda", load_cupy())
+
+
+@contextlib.contextmanager
+def planning_for(device):
+    """Calls inside plan afresh, for that device."""
+    from gpuact.kernels.cuda import driver
+    from gpuact.runtime import cuda
+
+    backend = cuda.Device(0)
+    with (
+        mock.patch.object(driver, "device", return_value=device),
+        mock.patch.dict(cuda.BACKENDS, {cuda.cupy.ndarray: lambda array: backend}),
+    ):
+        yield
+
+
+def smaller_gpu(**limits):
+    """On one with fewer `multiprocessors` or `shared_bytes`, small arrays are tiled as large ones are."""
+    from gpuact.kernels.cuda import driver
+
+    vars(device := copy.copy(driver.device(0))).update(limits)
+    return planning_for(device)

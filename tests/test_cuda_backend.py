@@ -12,11 +12,9 @@ import pytest
 import gpuact as ga
 from tests import emulator
 from tests.arrays import as_tuple, assert_close, assert_identical, each_half_dtype, normal, wide
-from tests.backends import has_gpu, load_cupy, needs_gpu
+from tests.backends import load_cupy, needs_emulator, needs_gpu
 from tests.op_table import ROWS
 from tests.processes import run_script
-
-needs_emulator = pytest.mark.skipif(has_gpu(), reason="needs the emulator, which a GPU replaces")
 
 SHAPE = (40, 40)
 

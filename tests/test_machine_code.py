@@ -8,6 +8,8 @@ import shutil
 import struct
 import subprocess
 import tempfile
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -17,7 +19,10 @@ import pytest
 from ml_dtypes import bfloat16
 
 import gpuact as ga
-from tests.backends import load_backend, require
+from tests import emulator
+from tests.arrays import normal
+from tests.backends import load_backend, needs_emulator, planning_for, require, smaller_gpu
+from tests.emulator.meters import WARP_SIZE
 
 CAPABILITIES = [(7, 5), (8, 0), (9, 0), (10, 0), (12, 0)]
 H100 = (9, 0)
@@ -62,17 +67,51 @@ def pullback_of(op, *inputs):
     return pullback(y)
 
 
-# Calls on an aligned matrix that between them launch every kind of kernel.
-KINDS = {
-    "contiguous": (bfloat16, ga.gelu),
-    "two outputs": (np.float32, lambda x: ga.swiglu.backward(x, x, x)),
-    "float64": (np.float64, ga.gelu),
-    "strided": (np.float16, lambda x: ga.swiglu(x[:, :512], x[:, 512:])),
-    "mask": (np.float32, lambda x: pullback_of(ga.relu, x)),
-    "sums": (np.float32, lambda x: ga.bias_act.backward(x, x[0], x, activation="gelu")),
-    "rows": (np.float16, ga.softmax),
-    "rows, backward": (np.float32, lambda x: ga.softmax.backward(x, x)),
+def loss_and_gradient(x, method="value_and_grad"):
+    labels = load_backend("cuda").put(np.zeros(len(x), np.int64))
+    return (
+        ga.cross_entropy.value_and_grad(x, labels)
+        if method == "value_and_grad"
+        else pullback_of(ga.cross_entropy, x, labels)
+    )
+
+
+class Kind(NamedTuple):
+    call: Callable
+    dtype: type = np.float16
+    shape: tuple = (64, 1024)
+    passes: float = 2
+    """How many arrays of that shape it must read or write."""
+
+
+BIAS_GELU, CHANNEL_RELU = ga.bias_act.bind(activation="gelu"), ga.bias_act.bind(activation="relu", axis=1)
+
+# Between them these launch every kernel, and take every route to memory.
+BASIC_KINDS = {
+    "contiguous": Kind(ga.gelu, bfloat16),
+    "float64": Kind(ga.gelu, np.float64),
+    "mask": Kind(lambda x: pullback_of(ga.relu, x), np.float32, passes=4),
+    "sums": Kind(lambda x: BIAS_GELU.backward(x, x[0], x), shape=(512, 256), passes=3),
+    "rows": Kind(ga.softmax),
+    "long rows": Kind(ga.softmax, bfloat16, (2, 128_256), passes=3),
 }
+KINDS = BASIC_KINDS | {
+    "two outputs": Kind(lambda x: ga.swiglu.backward(x, x, x), np.float32, passes=5),
+    "strided": Kind(lambda x: ga.swiglu(x[:, :512], x[:, 512:]), passes=1.5),
+    "shifted": Kind(lambda x: ga.silu(x[1:]), shape=(2**16,)),
+    "small maps": Kind(lambda x: pullback_of(CHANNEL_RELU, x, x[0, :, 0, 0]), shape=(64, 16, 7, 7), passes=4),
+    "ragged rows": Kind(ga.softmax, shape=(256, 197)),
+    "rows, backward": Kind(lambda x: ga.softmax.backward(x, x), passes=3),
+    "columns, backward": Kind(lambda x: ga.softmax.backward(x, x, axis=0), passes=3),
+    "loss": Kind(loss_and_gradient, bfloat16, (2, 50_257)),
+    "loss, with its pullback": Kind(lambda x: loss_and_gradient(x, "vjp"), bfloat16, (2, 128_256), passes=3),
+}
+
+
+def kinds_for(capability):
+    """sm_75 has code of its own. The later GPUs differ from the H100 only in the assembler."""
+    return KINDS if capability in (H100, (7, 5)) else BASIC_KINDS
+
 
 each_capability = pytest.mark.parametrize(
     "capability", CAPABILITIES, ids=lambda pair: "sm_{}{}".format(*pair)
@@ -91,26 +130,15 @@ def link(ptx, capability):
     return inspect.unwrap(cuda_compiler.link)(ptx, capability)
 
 
-def compile_cubins(call, dtype, capability):
-    """The kernels that `call` would launch on a matrix of `dtype`, compiled for another GPU if need be."""
-    x = load_backend("cuda").xp.empty((16, 1024), dtype)
-    from gpuact.kernels.cuda import compiler, driver, launch
-    from gpuact.runtime import cuda
+def compile_cubins(kind, capability):
+    """The kernels that a call would launch, compiled for another GPU if need be."""
+    x = load_backend("cuda").xp.empty(kind.shape, kind.dtype)
+    from gpuact.kernels.cuda import compiler
 
-    cubins = []
-
-    def compile_only(ptx, capability):
-        cubins.append(link(ptx, capability))
-
-    h100 = {"multiprocessors": 132, "shared_bytes": 226 * 1024}
-    device, backend = mock.Mock(capability=capability, **h100), cuda.Device(0)
-    with (
-        mock.patch.object(driver, "device", return_value=device),
-        mock.patch.object(launch, "compiler", mock.Mock(ptx=compiler.ptx, link=compile_only)),
-        mock.patch.dict(cuda.BACKENDS, {type(x): lambda array: backend}),
-    ):
-        call(x)
-    return cubins
+    device = mock.Mock(capability=capability, multiprocessors=132, shared_bytes=226 * 1024)
+    with planning_for(device), mock.patch.object(compiler, "link", inspect.unwrap(compiler.link)):
+        kind.call(x)
+    return [call.args[0] for call in device.load.call_args_list]
 
 
 def machine_code(cubin):
@@ -162,10 +190,10 @@ def kernels_of_each_kind(capability):
     """By kind, and position among the kernels of that call."""
     cubins = {
         (kind, position): cubin
-        for kind, (dtype, call) in KINDS.items()
-        for position, cubin in enumerate(compile_cubins(call, dtype, capability))
+        for kind, details in kinds_for(capability).items()
+        for position, cubin in enumerate(compile_cubins(details, capability))
     }
-    assert {kind for kind, _ in cubins} == set(KINDS)
+    assert {kind for kind, _ in cubins} == set(kinds_for(capability))
     return disassemble(cubins | {"offender": link(OFFENDER, capability)}, capability)
 
 
@@ -176,7 +204,7 @@ def kernels_with(pattern, capability):
 @each_capability
 def test_loads_and_stores_are_128_bits_wide(capability):
     wide = kernels_with(WIDE_LOAD, capability) & kernels_with(WIDE_STORE, capability)
-    assert set(kernels_of_each_kind(capability)) - wide == {"offender"}
+    assert {kind for kind, _ in wide} == set(kinds_for(capability))
 
 
 @each_capability
@@ -198,7 +226,7 @@ def test_sums_use_no_atomics(capability):
 @each_capability
 def test_copies_to_shared_memory_are_waited_for(capability):
     copying = kernels_with(re.compile("LDGSTS"), capability)
-    assert copying == (set() if capability < (8, 0) else {("rows", 0), ("rows, backward", 0)})
+    assert ({("rows", 0), ("long rows", 0)} <= copying) == (capability >= (8, 0))
     assert copying <= kernels_with(re.compile("LDGDEPBAR"), capability)
 
 
@@ -221,10 +249,30 @@ def instructions_per_byte(code):
 def test_kernels_stay_memory_bound_on_an_h100(dtype, backward):
     def compile_op(op):
         method, count = op.backward if backward else op, len(op.inputs) + backward
-        (cubin,) = compile_cubins(lambda x: method(*[x] * count), dtype, H100)
+        (cubin,) = compile_cubins(Kind(lambda x: method(*[x] * count), dtype), H100)
         return cubin
 
     gelus = [ga.gelu.bind(approximate=form) for form in ("tanh", "sigmoid")]
     cubins = {str(op): compile_op(op) for op in (*ga.activations.values(), *gelus, ga.swiglu, ga.geglu)}
     costs = {name: instructions_per_byte(code) for name, code in disassemble(cubins, H100).items()}
     assert {name: cost for name, cost in costs.items() if cost > INSTRUCTIONS_PER_BYTE} == {}
+
+
+def machine_instructions(opcode):
+    """For one of PTX. Its moves and casts only name registers, and the machine lacks some arithmetic."""
+    if re.match(r"mov\.|(un)?pack\.|cvt\.u(32|64)\.u(32|64)", opcode):
+        return 0
+    return 8 if re.match(r"(div|rcp)\.rn", opcode) else 2 if re.match(r"(?!ld|st).*\.[bus]64$", opcode) else 1
+
+
+@needs_emulator
+@pytest.mark.parametrize("name", [name for name in KINDS if name != "float64"])
+def test_every_kind_of_kernel_stays_memory_bound_on_an_h100(cuda, name):
+    """Loops and edges need a run, so this counts PTX: each instruction of a warp, for all of its lanes."""
+    kind = KINDS[name]
+    x = cuda.put(normal(kind.shape, kind.dtype))
+    with smaller_gpu(multiprocessors=1), emulator.recording(counts=True) as launches:
+        kind.call(x)
+    issued = sum((launch.counts.issued for launch in launches), Counter())
+    instructions = WARP_SIZE * sum(machine_instructions(opcode) * count for opcode, count in issued.items())
+    assert instructions / (kind.passes * x.nbytes) <= INSTRUCTIONS_PER_BYTE

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from ..llvm.intrinsics import Scalars
 from ..llvm.target import I32, I64, call
-from .variant import Axis
+from .variant import Divisor
 
 
 def divide(builder: ir.IRBuilder, index: ir.Value, axis: Any) -> Scalars:
@@ -41,5 +41,5 @@ def locate(
     builder: ir.IRBuilder, place: Scalars, index: ir.Value, axes: Sequence[Any], is_wide: bool
 ) -> Scalars:
     for axis, position in zip(axes, positions(builder, index, axes, is_wide), strict=True):
-        place = moved(builder, place, Axis(*axis).strides, position)
+        place = moved(builder, place, Divisor(*axis).strides, position)
     return place

@@ -7,10 +7,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..graph.graph import Graph
 from ..llvm.intrinsics import Scalars, instruction, integers
 from ..llvm.lowering import lower
-from ..llvm.target import I32, I64, Registers
+from ..llvm.target import I32, I64
 from . import indexing, teams
 from .packs import Pack
 from .target import Gpu
@@ -51,13 +50,15 @@ def first_place(variant: Variant) -> Any:
 
     @instruction(returns=integers(ADDRESSES + len(variant.routes)))
     def emit(builder: ir.IRBuilder, addresses: Scalars, walk: Any, thread: ir.Value) -> Scalars:
-        return _first_place(builder, variant, addresses, Walk(*walk), thread)
+        place, target = (
+            [*_first_place(builder, variant, addresses, Walk(*walk), thread)],
+            Gpu(builder, variant, 1),
+        )
+        for k, operand in enumerate(variant.spec.operands, ADDRESSES):
+            place[k] = place[k] if operand.is_index else target.pinned(place[k])
+        return place
 
     return emit
-
-
-def evaluate(graph: Graph, target: Gpu, inputs: Mapping[int, Registers], numbers: Scalars) -> list[Registers]:
-    return lower(graph, target, [inputs.get(k, ()) for k in range(max(inputs, default=0) + 1)], numbers)
 
 
 def map_packs(variant: Variant, count: int, spacing: int) -> Any:
@@ -75,15 +76,14 @@ def map_packs(variant: Variant, count: int, spacing: int) -> Any:
             loaded.append((pack, {k: target.when(pack.is_live, lambda: pack.fetch(k)) for k in graph.inputs}))  # noqa: B023
         for pack, words in loaded:
             with builder.if_then(pack.is_live):
-                results = evaluate(graph, target, {k: pack.decode(k, words[k]) for k in words}, numbers)
+                results = lower(graph, target, {k: pack.decode(k, words[k]) for k in words}, numbers)
                 pack.store_all(dict(enumerate(results, first_output)))
 
     return emit
 
 
 def no_sums(variant: Variant) -> tuple[Any, ...]:
-    count = sum(map(variant.sum_lanes, variant.summed))
-    return (variant.spec.compute.type(variant.spec.recipe.combine.value),) * count
+    return (variant.spec.compute.type(variant.spec.recipe.combine.value),) * variant.totals_at_once
 
 
 def _store_run_totals(pack: Pack, walk: Walk, totals: Mapping[int, ir.Value], is_wanted: ir.Value) -> None:
@@ -109,7 +109,7 @@ def fold_pack(variant: Variant) -> Any:
         pack, nothing = Pack(target, place, walk), target.constant(target.real, combine.value)
 
         def terms() -> Scalars:
-            values = evaluate(spec.recipe.map, target, pack.load(spec.recipe.map.inputs), numbers)
+            values = lower(spec.recipe.map, target, pack.load(spec.recipe.map.inputs), numbers)
             results = dict(zip(outputs, values, strict=True))
             found: list[ir.Value] = []
             pack.store_all({k: x for k, x in results.items() if k not in folded})

@@ -34,10 +34,10 @@ def summing(variant: Variant) -> Any:
 
     @cuda.jit
     def kernel(addresses: Any, numbers: Any, walk: Walk) -> None:
-        thread, sums = cuda.grid(1), no_sums
+        thread, sums, step = cuda.grid(1), no_sums, 0
         place = first_place(addresses, walk, thread)
-        for step in range(walk.steps):
-            sums = fold_pack(sums, advance(place, walk.hop, step), numbers, walk)
+        while step < walk.steps:  # Numba's `range` costs ten instructions a step
+            sums, step = fold_pack(sums, advance(place, walk.hop, step), numbers, walk), step + 1
         is_leader = (thread & (walk.team - 1) * walk.width == 0) & (thread < walk.threads)
         store_sums(across_team(sums, walk.width, walk.team), place, walk, is_leader)
 
@@ -81,33 +81,30 @@ def finishing(variant: Variant) -> Any:
 
 def whole_rows(variant: Variant) -> Any:
     """A team reads its row once, into shared memory, and runs the whole program from there."""
-    first_place, stash_pack = intrinsics.first_place(variant), stages.stash_pack(variant)
+    first_place, stash_packs = intrinsics.first_place(variant), stages.stash_packs(variant)
     totals_of_held, summarise = stages.totals_of_held(variant), stages.summarise(variant)
-    map_pack = stages.map_pack(variant)
+    map_packs = stages.map_packs(variant)
 
     @cuda.jit
     def kernel(addresses: Any, numbers: Any, walk: Walk) -> None:
         place = first_place(addresses, walk, cuda.grid(1))
-        for step in range(walk.steps):
-            stash_pack(place, walk, step)
+        stash_packs(place, walk)
         is_leader = cuda.threadIdx.x & (walk.team - 1) * walk.width == 0
         summary = summarise(totals_of_held(place, numbers, walk), place, numbers, walk, is_leader)
-        for step in range(walk.steps):
-            map_pack(summary, place, numbers, walk, step)
+        map_packs(summary, place, numbers, walk)
 
     return kernel
 
 
 def row_parts(variant: Variant) -> Any:
     """A block takes the totals of one part of its rows, as if that were all of them."""
-    first_place, stash_pack = intrinsics.first_place(variant), stages.stash_pack(variant)
+    first_place, stash_packs = intrinsics.first_place(variant), stages.stash_packs(variant)
     totals_of_held, store_part = stages.totals_of_held(variant), stages.store_part(variant)
 
     @cuda.jit
     def kernel(addresses: Any, numbers: Any, walk: Walk) -> None:
         place = first_place(addresses[:-1], walk, cuda.grid(1))
-        for step in range(walk.steps):
-            stash_pack(place, walk, step)
+        stash_packs(place, walk)
         totals = totals_of_held(place, numbers, walk)
         if cuda.threadIdx.x < walk.width:
             store_part(addresses[-1], cuda.blockIdx.x * walk.width + cuda.threadIdx.x, totals)
@@ -119,7 +116,7 @@ def merged_rows(variant: Variant) -> Any:
     """A block merges all `parts` of its rows, which is little work, and then maps its own share of them."""
     first_place, locate = intrinsics.first_place(variant), intrinsics.locate(variant)
     totals_of_parts, summarise = stages.totals_of_parts(variant), stages.summarise(variant)
-    map_pack = stages.map_pack(variant)
+    map_packs = stages.map_packs(variant)
 
     @cuda.jit
     def kernel(addresses: Any, numbers: Any, walk: Walk, blocks: Any, parts: int) -> None:
@@ -130,7 +127,6 @@ def merged_rows(variant: Variant) -> Any:
         summary = summarise(
             totals_of_parts(addresses[-1], own, numbers, walk), place, numbers, walk, is_leader
         )
-        for step in range(walk.steps):
-            map_pack(summary, place, numbers, walk, step)
+        map_packs(summary, place, numbers, walk)
 
     return kernel

@@ -1,7 +1,4 @@
-"""Turns a kernel, a variant and their arguments into a `Launch`.
-
-A launch's buffers are the address of each slot, and last of all the handle of the stream.
-"""
+"""Turns a kernel, a variant and their arguments into a `Launch`."""
 
 from __future__ import annotations
 
@@ -45,6 +42,16 @@ class Kernel:
 
         def launch(numbers: np.ndarray, buffers: Sequence[int]) -> None:
             start(function, blocks, threads, shared_bytes, variable(numbers, buffers) + fixed, buffers[-1])
+
+        return launch
+
+    def launcher_of_any_size(self, tile: int, phase: int, threads: int) -> Launch:
+        """The size follows the stream, and replaces the last argument. A block takes `tile` elements."""
+        start, function, variable, fixed = self.device.launch, self.function, self.variable, self.fixed[:-8]
+
+        def launch(numbers: np.ndarray, buffers: Sequence[int]) -> None:
+            parameters = variable(numbers, buffers) + fixed + buffers[-1].to_bytes(8, "little")
+            start(function, -(-(buffers[-1] + phase) // tile), threads, 0, parameters, buffers[-2])
 
         return launch
 

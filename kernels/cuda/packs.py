@@ -10,9 +10,9 @@ from llvmlite import ir
 from ..llvm.intrinsics import Scalars
 from ..llvm.target import I1, I8, I32, I64, Registers
 from ..specs import BIT, Dtype
-from .indexing import positions
+from .indexing import moved, positions
 from .target import SHARED, Gpu
-from .variant import ADDRESSES, COLUMN, REMAINING, WIDEST_ACCESS, Axis, Route, Walk, slot_size, slots
+from .variant import ADDRESSES, COLUMN, REMAINING, WIDEST_ACCESS, Divisor, Route, Walk, slot_size, slots
 
 
 class Pack:
@@ -27,10 +27,10 @@ class Pack:
         self.addresses, self.run = place[ADDRESSES:], walk.run
         self.is_ragged = self.variant.is_ragged and target.parts > 1
         start = self._most(self.column, kind(0)) if self.variant.is_ragged else self.column
-        end = self._least(length, remaining)
-        self.is_live, self._room = builder.icmp_signed("<", start, end), builder.sub(end, self.column)
+        self._end = self._least(length, remaining)
+        self.is_live = builder.icmp_signed("<", start, self._end)
         self._first = builder.trunc(builder.sub(start, self.column), I32)
-        self._stop = builder.trunc(self._least(self._room, kind(target.parts)), I32)
+        self._stop = builder.trunc(self._least(builder.sub(self._end, self.column), kind(target.parts)), I32)
         self.is_whole = self._has_margins(0) if self.is_ragged else self.is_live
 
     def _least(self, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -40,10 +40,10 @@ class Pack:
         return self.builder.select(self.builder.icmp_signed(">", a, b), a, b)
 
     def _has_margins(self, margin: int) -> ir.Value:
-        kind, compare = self.column.type, functools.partial(self.builder.icmp_signed, ">=")
-        return self.builder.and_(
-            compare(self.column, kind(margin)), compare(self._room, kind(self.target.parts + margin))
-        )
+        """Whether the pack, with that many more elements on each side, is inside the run."""
+        builder, kind = self.builder, self.column.type
+        choices = self._most(builder.sub(self._end, kind(self.target.parts + 2 * margin - 1)), kind(0))
+        return builder.icmp_unsigned("<", builder.sub(self.column, kind(margin)), choices)
 
     def _lane_is_live(self, lane: int) -> ir.Value:
         builder = self.builder
@@ -68,15 +68,30 @@ class Pack:
         offset = self.target.bitwise("mul", self.builder.sext(self.column, I64), itemsize)
         return self.builder.add(self.addresses[k], offset)
 
-    def _lane_address(self, k: int, lane: ir.Value) -> ir.Value:
+    def _lane_address(self, k: int, lane: ir.Value, first: ir.Value | None = None) -> ir.Value:
+        builder = self.builder
+        if self.variant.routes[k] is Route.LANES:
+            return builder.add(self.addresses[k], builder.sext(self._lane_offset(k, lane), I64))
+        offset = self.target.bitwise("mul", lane, self.variant.spec.operands[k].dtype.itemsize)
+        return builder.add(first or self.address(k), builder.zext(offset, I64))
+
+    def _lane_offset(self, k: int, lane: ir.Value) -> ir.Value:
         builder, kind = self.builder, self.column.type
-        if self.variant.routes[k] is not Route.LANES:
-            offset = self.target.bitwise("mul", lane, self.variant.spec.operands[k].dtype.itemsize)
-            return builder.add(self.address(k), builder.zext(offset, I64))
-        column = builder.add(self.column, builder.zext(lane, kind))
-        found = positions(builder, column, self.run, self.variant.is_wide)
-        offsets = map(builder.mul, found, (builder.trunc(Axis(*axis).strides[k], kind) for axis in self.run))
-        return builder.add(self.addresses[k], builder.sext(functools.reduce(builder.add, offsets), I64))
+        found = positions(
+            builder, builder.add(self.column, builder.zext(lane, kind)), self.run, self.variant.is_wide
+        )
+        strides = (builder.trunc(Divisor(*axis).strides[k], kind) for axis in self.run)
+        return functools.reduce(builder.add, map(builder.mul, found, strides))
+
+    def _indices(self, k: int) -> Scalars:
+        builder, kind = self.builder, self.target.index
+        first, resize = builder.trunc(self.addresses[k], kind), builder.sext if kind == I64 else builder.trunc
+        if self.variant.routes[k] is Route.SAME:
+            return [first]
+        return [
+            builder.add(first, resize(self._lane_offset(k, I32(lane)), kind))
+            for lane in range(self.target.parts)
+        ]
 
     def load(self, positions: Iterable[int]) -> dict[int, Registers]:
         return {k: self.decode(k, self.fetch(k)) for k in positions}
@@ -85,10 +100,10 @@ class Pack:
         """An input's words, which a thread does not wait for until it uses them."""
         target, operand, route = self.target, self.variant.spec.operands[k], self.variant.routes[k]
         dtype, kind, lanes = operand.dtype, target.word(operand.dtype), range(target.parts)
-        if route is Route.SAME:
-            return [self.addresses[k] if operand.is_index else target.load_element(dtype, self.addresses[k])]
         if operand.is_index:
-            return [self._lane_address(k, I32(lane)) for lane in lanes]
+            return self._indices(k)
+        if route is Route.SAME:
+            return [target.load_element(dtype, self.addresses[k])]
 
         def by_lanes(_: object = None) -> Scalars:
             # A lane outside the run reads its nearest neighbour inside, which needs no branch.
@@ -115,10 +130,7 @@ class Pack:
 
     def decode(self, k: int, words: Scalars) -> Registers:
         target, operand = self.target, self.variant.spec.operands[k]
-        if operand.is_index:
-            registers: Registers = [self.builder.trunc(word, target.index) for word in words]
-        else:
-            registers = target.decode_words(words, operand.dtype)
+        registers = words if operand.is_index else target.decode_words(words, operand.dtype)
         return [*registers] * (target.parts // len(registers))
 
     def store(self, k: int, x: Registers) -> None:
@@ -133,9 +145,10 @@ class Pack:
             return []
 
         def by_lanes(_: object = None) -> Scalars:
+            first = None if route is Route.LANES else target.pinned(self.address(k))
             for lane, bits in enumerate(target.split(words, operand.dtype)):
                 with self.builder.if_then(self._lane_is_live(lane) if self.is_ragged else I1(1)):
-                    target.store_words(self._lane_address(k, I32(lane)), [bits])
+                    target.store_words(self._lane_address(k, I32(lane), first), [bits])
             return []
 
         if operand.dtype is BIT:  # the planner gives each pack a byte of its own
@@ -153,17 +166,15 @@ class Pack:
 
 
 class HeldPack(Pack):
-    """A pack with room in shared memory. No other thread touches that room, so it needs no barrier."""
+    """The pack of one step, with room in shared memory. That room is one thread's, so it needs no barrier."""
 
     def __init__(self, target: Gpu, place: Scalars, walk: Walk, step: ir.Value) -> None:
-        super().__init__(target, place, walk)
+        super().__init__(target, moved(target.builder, place, walk.hop, step), walk)
         builder, self._size = self.builder, slot_size(self.variant)
         self._slots, count = slots(self.variant)
         self._slot_stride = target.bitwise("mul", target.special("ntid.x"), self._size)
         own = builder.add(target.shared_memory(), target.bitwise("mul", target.special("tid.x"), self._size))
-        self._base = builder.add(
-            own, builder.mul(builder.trunc(step, I32), target.bitwise("mul", self._slot_stride, count))
-        )
+        self._base = builder.add(own, builder.mul(step, target.bitwise("mul", self._slot_stride, count)))
 
     def _places(self, key: int | None) -> Scalars:
         return [
@@ -184,7 +195,11 @@ class HeldPack(Pack):
         count = 8 * target.parts * dtype.itemsize // kind.width // len(places)
         return [word for place in places for word in target.load_words(place, kind, count, SHARED)]
 
-    def stash(self, k: int) -> None:
+    def stash(self) -> None:
+        for k in self.variant.held:
+            self._stash(k)
+
+    def _stash(self, k: int) -> None:
         target, route = self.target, self.variant.routes[k]
         size = min(self._size, target.parts * self.variant.spec.operands[k].dtype.itemsize)
 

@@ -13,11 +13,10 @@ from llvmlite import ir
 from ..graph.graph import Graph
 from ..graph.rows import RowProgram, Stage
 from ..llvm.intrinsics import Scalars, instruction, reals
-from ..llvm.target import I64, Registers
+from ..llvm.lowering import lower
+from ..llvm.target import I32, Registers
 from ..specs import Operand
 from . import teams
-from .indexing import moved
-from .intrinsics import evaluate
 from .packs import HeldPack, Pack
 from .target import Gpu
 from .variant import Variant, Walk, memo_graphs
@@ -45,6 +44,23 @@ def _read(pack: Pack, graph: Graph, known: Scalars) -> dict[int, Registers]:
     )
 
 
+def _steps(builder: ir.IRBuilder, walk: Walk) -> Scalars:
+    return I32(0), builder.trunc(walk.steps, I32), I32(1)
+
+
+def _for_each_pack(target: Gpu, place: Scalars, walk: Walk, visit: Callable[[HeldPack], None]) -> None:
+    builder = target.builder
+
+    def take_step(step: ir.Value, _: Scalars) -> Scalars:
+        pack = HeldPack(target, place, walk, step)
+        with builder.if_then(pack.is_live):
+            visit(pack)
+        return []
+
+    start, stop, stride = _steps(builder, walk)
+    teams.repeat(builder, start, stop, lambda step: builder.add(step, stride), [], take_step)
+
+
 def _run_stages(
     target: Gpu, walk: Walk, steps: Sequence[ir.Value], terms: Callable[[Stage, Scalars, ir.Value], Scalars]
 ) -> Scalars:
@@ -66,18 +82,12 @@ def _run_stages(
     return totals
 
 
-def stash_pack(variant: Variant) -> Any:
-    """(place, walk, step): start to copy that step's pack into shared memory."""
+def stash_packs(variant: Variant) -> Any:
+    """(place, walk): start to copy the thread's packs into shared memory."""
 
     @instruction()
-    def emit(builder: ir.IRBuilder, place: Scalars, walk: Any, step: ir.Value) -> None:
-        walk = Walk(*walk)
-        pack = HeldPack(
-            Gpu(builder, variant, variant.lanes), moved(builder, place, walk.hop, step), walk, step
-        )
-        with builder.if_then(pack.is_live):
-            for k in variant.held:
-                pack.stash(k)
+    def emit(builder: ir.IRBuilder, place: Scalars, walk: Any) -> None:
+        _for_each_pack(Gpu(builder, variant, variant.lanes), place, Walk(*walk), lambda pack: pack.stash())
 
     return emit
 
@@ -91,12 +101,12 @@ def totals_of_held(variant: Variant) -> Any:
         target, walk = Gpu(builder, variant, variant.lanes), Walk(*walk)
 
         def terms(stage: Stage, earlier: Scalars, step: ir.Value) -> Scalars:
-            pack = HeldPack(target, moved(builder, place, walk.hop, step), walk, step)
+            pack = HeldPack(target, place, walk, step)
             graph = memo[0] if memo and stage is program.stages[-1] else stage.terms
             nothing = target.constant(target.real, stage.combine.value)
 
             def of_pack() -> Scalars:
-                results = evaluate(graph, target, _read(pack, graph, earlier), numbers)
+                results = lower(graph, target, _read(pack, graph, earlier), numbers)
                 if graph is not stage.terms:
                     pack.remember(results.pop())
                 if variant.spec.axis:
@@ -106,7 +116,7 @@ def totals_of_held(variant: Variant) -> Any:
             return target.when(pack.is_live, of_pack, lambda like: [nothing] * len(like))
 
         target.await_copies()
-        return _run_stages(target, walk, (I64(0), walk.steps, I64(1)), terms)
+        return _run_stages(target, walk, _steps(builder, walk), terms)
 
     return emit
 
@@ -142,7 +152,7 @@ def totals_of_parts(variant: Variant) -> Any:
         def terms(stage: Stage, earlier: Scalars, part: ir.Value) -> Scalars:
             own = [target.load(operand, address)[0] for address in _part_addresses(target, scratch, part)]
             return _flat(
-                evaluate(stage.merging, target, _values(variant, [*own, *earlier], 0, target.parts), numbers)
+                lower(stage.merging, target, _values(variant, [*own, *earlier], 0, target.parts), numbers)
             )
 
         return _run_stages(target, Walk(*walk), parts, terms)
@@ -163,7 +173,7 @@ def summarise(variant: Variant) -> Any:
         pack = Pack(target, place, Walk(*walk))
 
         def summary() -> Scalars:
-            values = evaluate(program.summary, target, _read(pack, program.summary, totals), numbers)
+            values = lower(program.summary, target, _read(pack, program.summary, totals), numbers)
             with builder.if_then(is_leader):
                 pack.store_all(dict(zip(results, values, strict=False)))
             return _flat(values)
@@ -173,21 +183,19 @@ def summarise(variant: Variant) -> Any:
     return emit
 
 
-def map_pack(variant: Variant) -> Any:
-    """(summary, place, numbers, walk, step)"""
+def map_packs(variant: Variant) -> Any:
+    """(summary, place, numbers, walk)"""
     program, memo = _program(variant), variant.has_memo and memo_graphs(variant.spec.recipe)
     graph = memo[1] if memo else variant.spec.recipe.map
 
     @instruction()
-    def emit(
-        builder: ir.IRBuilder, summary: Scalars, place: Scalars, numbers: Scalars, walk: Any, step: Any
-    ) -> None:
-        target, walk = Gpu(builder, variant, variant.lanes), Walk(*walk)
-        pack = HeldPack(target, moved(builder, place, walk.hop, step), walk, step)
-        with builder.if_then(pack.is_live):
+    def emit(builder: ir.IRBuilder, summary: Scalars, place: Scalars, numbers: Scalars, walk: Any) -> None:
+        def map_pack(pack: HeldPack) -> None:
             inputs = _read(pack, graph, summary)
             if memo:
                 inputs[program.inputs + len(program.summary.results)] = pack.recall()
-            pack.store_all(dict(enumerate(evaluate(graph, target, inputs, numbers), program.inputs)))
+            pack.store_all(dict(enumerate(lower(graph, pack.target, inputs, numbers), program.inputs)))
+
+        _for_each_pack(Gpu(builder, variant, variant.lanes), place, Walk(*walk), map_pack)
 
     return emit

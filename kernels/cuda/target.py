@@ -100,6 +100,14 @@ class Gpu(Target):
             phi.add_incoming(b, second_end)
         return merged
 
+    def pinned(self, x: ir.Value) -> ir.Value:
+        """x, computed here. The compiler would otherwise repeat its arithmetic in each branch."""
+        kind = _REGISTER_CLASSES[str(x.type)]
+        signature = ir.FunctionType(x.type, [x.type])
+        return self.builder.asm(
+            signature, f"mov.b{x.type.width} $0, $1;", f"={kind},{kind}", [x], side_effect=True
+        )
+
     def special(self, name: str) -> ir.Value:
         """A register such as tid.x."""
         return call(self.builder, f"llvm.nvvm.read.ptx.sreg.{name}", I32)
@@ -178,12 +186,15 @@ class Gpu(Target):
     def _accesses(
         self, address: ir.Value, kind: ir.IntType, count: int, space: int
     ) -> Sequence[tuple[ir.Value, int]]:
-        total = count * kind.width // 8
-        size = min(total, WIDEST_ACCESS)
-        pointer = ir.VectorType(kind, 8 * size // kind.width).as_pointer(space)
-        alignment = size if self.variant.is_aligned or space == SHARED else 1
-        starts = (self.bitwise("add", address, offset) for offset in range(0, total, size))
-        return [(self.builder.inttoptr(start, pointer), alignment) for start in starts]
+        """The widest that cover `count` words from a suitably aligned address."""
+        accesses, offset, total = [], 0, count * kind.width // 8
+        while offset < total:
+            size = min(WIDEST_ACCESS, 1 << (total - offset).bit_length() - 1)
+            pointer = ir.VectorType(kind, 8 * size // kind.width).as_pointer(space)
+            alignment = size if self.variant.is_aligned or space == SHARED else 1
+            accesses.append((self.builder.inttoptr(self.bitwise("add", address, offset), pointer), alignment))
+            offset += size
+        return accesses
 
     def load_shifted(self, address: ir.Value, count: int) -> Scalars:
         """`count` words from any address. This reads up to 16 bytes more on each side."""

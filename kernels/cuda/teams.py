@@ -10,7 +10,7 @@ from ..graph.rows import Combine
 from ..llvm.intrinsics import Scalars
 from ..llvm.target import I1, I32, call, vector
 from .target import SHARED, Gpu
-from .variant import WARP
+from .variant import WARP, cell_size
 
 _BUTTERFLY = 3
 
@@ -82,32 +82,27 @@ def across_team(
     target: Gpu, totals: Scalars, combine: Combine, width: ir.Value, team: ir.Value, exchange: ir.Value
 ) -> Scalars:
     """Every member gets its team's totals. All threads of the block must come here."""
-    builder, bitwise, size = target.builder, target.bitwise, target.spec.compute.itemsize
+    builder, bitwise = target.builder, target.bitwise
     width, team, exchange = (builder.trunc(x, I32) for x in (width, team, exchange))
     span, thread = builder.mul(width, team), target.special("tid.x")
     spans_warps = builder.icmp_signed(">", span, I32(WARP))
     totals = across_lanes(target, totals, combine, width, builder.select(spans_warps, I32(WARP), span))
 
-    def places(member: ir.Value) -> Scalars:
+    def place(member: ir.Value) -> ir.Value:
         """Where the warp of that thread leaves this team's totals."""
-        first = builder.add(
-            builder.mul(bitwise("mul", bitwise("udiv", member, WARP), len(totals)), width),
-            builder.and_(thread, bitwise("sub", width, 1)),
+        side = builder.and_(thread, bitwise("sub", width, 1))
+        cell = builder.add(builder.mul(bitwise("udiv", member, WARP), width), side)
+        return builder.add(
+            builder.add(target.shared_memory(), exchange), bitwise("mul", cell, cell_size(target.variant))
         )
-        base = builder.add(target.shared_memory(), exchange)
-        cells = (builder.add(first, bitwise("mul", width, k)) for k in range(len(totals)))
-        return [builder.add(base, bitwise("mul", cell, size)) for cell in cells]
 
     def left_by(member: ir.Value) -> Scalars:
-        return [
-            builder.bitcast(target.load_words(at, target.integer, 1, SHARED)[0], target.real)
-            for at in places(member)
-        ]
+        words = target.load_words(place(member), target.integer, len(totals), SHARED)
+        return [builder.bitcast(word, target.real) for word in words]
 
     def across_warps() -> Scalars:
         with builder.if_then(builder.icmp_signed("<", bitwise("urem", thread, WARP), width)):
-            for place, total in zip(places(thread), totals, strict=True):
-                target.store_words(place, [builder.bitcast(total, target.integer)], SHARED)
+            target.store_words(place(thread), [builder.bitcast(x, target.integer) for x in totals], SHARED)
         call(builder, "llvm.nvvm.barrier0", ir.VoidType())
         first = builder.and_(thread, builder.neg(span))
         results = repeat(
@@ -121,4 +116,4 @@ def across_team(
         call(builder, "llvm.nvvm.barrier0", ir.VoidType())
         return results
 
-    return target.when(spans_warps, across_warps, lambda _: totals)
+    return target.when(spans_warps, across_warps, lambda _: totals) if totals else totals

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..graph.graph import Graph
@@ -64,6 +64,13 @@ class Variant(NamedTuple):
         """How many rows of a row program a thread works on."""
         return self.lanes if self.spec.axis else 1
 
+    @property
+    def totals_at_once(self) -> int:
+        """The most numbers that a thread shares with its team at a time."""
+        if (rows := self.spec.recipe.rows) is None:
+            return sum(map(self.sum_lanes, self.summed))
+        return max([len(stage.terms.results) for stage in rows.stages], default=0) * self.total_lanes
+
     def sum_lanes(self, position: int) -> int:
         return 1 if self.routes[position] is Route.SAME else self.lanes
 
@@ -74,6 +81,11 @@ def memo_graphs(recipe: Recipe) -> tuple[Graph, Graph] | None:
     rows = recipe.rows
     assert rows is not None
     return keeping(rows.stages[-1].terms, recipe.map, rows.inputs + len(rows.summary.results))
+
+
+def cell_size(variant: Variant) -> int:
+    """Room for the totals that a warp shows to others: an odd number of accesses, which spreads the banks."""
+    return (-(-variant.totals_at_once * variant.spec.compute.itemsize // WIDEST_ACCESS) | 1) * WIDEST_ACCESS
 
 
 def slot_size(variant: Variant) -> int:
@@ -100,8 +112,8 @@ def slots(variant: Variant) -> tuple[dict[int | None, Sequence[int]], int]:
     return {**found, None: memo}, max(count, memo[-1] + 1)
 
 
-class Axis(NamedTuple):
-    """The multiplier and the shift divide by the length, since a division costs more than an activation."""
+class Divisor(NamedTuple):
+    """An axis. The multiplier and the shift divide by its length, since a true division is very slow."""
 
     length: int
     multiplier: int
@@ -109,10 +121,13 @@ class Axis(NamedTuple):
     strides: Shape
 
 
-def axis(length: int, strides: Shape, is_wide: bool) -> Axis:
-    """Exact for any index below 2³⁰, or below 2⁶² if wide."""
-    shift = (length - 1).bit_length()
-    return Axis(length, 2 ** ((62 if is_wide else 30) + shift) // length + 1, shift, strides)
+def divisors(axes: Iterable[tuple[int, Shape]], is_wide: bool) -> tuple[Divisor, ...]:
+    """For these lengths and strides. They are exact for any index below 2³⁰, or below 2⁶² if wide."""
+    one, found = 2**62 if is_wide else 2**30, []
+    for length, strides in axes:
+        shift = (length - 1).bit_length()
+        found.append(Divisor(length, (one << shift) // length + 1, shift, strides))
+    return tuple(found)
 
 
 NARROW_LIMIT = 2**29
@@ -127,9 +142,9 @@ class Walk(NamedTuple):
     """Which packs each thread takes."""
 
     threads: int
-    grid: tuple[Axis, ...]
+    grid: tuple[Divisor, ...]
     """From a thread's index to its first place."""
-    run: tuple[Axis, ...]
+    run: tuple[Divisor, ...]
     """From a column to each operand's element."""
     length: int
     """Of a run."""
@@ -149,11 +164,11 @@ class Walk(NamedTuple):
 class Sum(NamedTuple):
     """How one array of partial totals becomes an output."""
 
-    grid: tuple[Axis, ...]
+    grid: tuple[Divisor, ...]
     """From a thread's index to an element of the output, and its first term of that."""
     width: int
     team: int
     elements: int
-    kept: tuple[Axis, ...]
+    kept: tuple[Divisor, ...]
     terms: int
-    reduced: tuple[Axis, ...]
+    reduced: tuple[Divisor, ...]

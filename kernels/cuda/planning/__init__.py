@@ -1,0 +1,1 @@
+"""Which kernels run a recipe on a GPU, and with what grids."""

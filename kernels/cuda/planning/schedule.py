@@ -1,0 +1,54 @@
+"""Where a plan's scratch arrays come from, and where its launches go."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...plan import Allocate, Launch
+from ...views import Shape, View, dense_strides
+from ..driver import Device
+from ..launch import Kernel
+from ..variant import WARP, Variant, Walk, cell_size, slot_size, slots
+from .runs import Tiling
+
+
+class Schedule(NamedTuple):
+    device: Device
+    allocate: Allocate
+    launch: Callable[[Launch], None]
+
+    def scratch(self, dtype: np.dtype, shape: Shape) -> View:
+        """With its first axis innermost. The array is a vector, which is the quickest kind to make."""
+        vector = self.allocate(dtype, (math.prod(shape),), (0,))
+        return vector._replace(shape=shape, strides=dense_strides(shape, range(len(shape)), dtype.itemsize))
+
+    def launch_teams(
+        self, name: str, variant: Variant, views: Sequence[View], walk: Walk, tiling: Tiling, *arguments: Any
+    ) -> None:
+        walk = walk._replace(exchange=_held_bytes(variant, tiling))
+        kernel, blocks = (
+            Kernel(self.device, name, variant, (), views, walk, *arguments),
+            -(-walk.threads // tiling.threads),
+        )
+        self.launch(kernel.launcher(blocks, tiling.threads, walk.exchange + _exchange_bytes(variant, tiling)))
+
+
+def shared_bytes(variant: Variant, tiling: Tiling) -> int:
+    """For one block."""
+    return _held_bytes(variant, tiling) + _exchange_bytes(variant, tiling)
+
+
+def _held_bytes(variant: Variant, tiling: Tiling) -> int:
+    if not (variant.held or variant.has_memo):
+        return 0
+    return tiling.steps * tiling.threads * slots(variant)[1] * slot_size(variant)
+
+
+def _exchange_bytes(variant: Variant, tiling: Tiling) -> int:
+    if tiling.width * tiling.team <= WARP:
+        return 0
+    return tiling.threads // WARP * tiling.width * cell_size(variant)
