@@ -15,7 +15,7 @@ from ..specs import BIT
 from ..views import View
 from . import compiler
 from .driver import Device
-from .variant import MOST_THREADS, Variant
+from .variant import Variant
 
 
 class Kernel:
@@ -99,7 +99,7 @@ def _load(
     """The kernel, and how many numbers it takes."""
     count, compute, fixed = variant.spec.recipe.numbers, variant.spec.compute, []  # type: ignore[var-annotated]
     arguments = (0,) * operands, (compute.type(0),) * count, *_flatten(example, fixed)
-    ptx = compiler.ptx(name, variant, options, arguments, options[0] if options else MOST_THREADS)
+    ptx = compiler.ptx(name, variant, options, arguments, options[0] if options else variant.most_threads)
     entry, parameters = re.findall(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)", ptx)[0]
     # The driver checks nothing.
     widths = [int(width) // 8 for width in re.findall(r"\.param\s+\.[a-z](\d+)", parameters)]

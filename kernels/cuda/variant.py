@@ -71,6 +71,11 @@ class Variant(NamedTuple):
             return sum(map(self.sum_lanes, self.summed))
         return max([len(stage.terms.results) for stage in rows.stages], default=0) * self.total_lanes
 
+    @property
+    def most_threads(self) -> int:
+        """Totals for each lane need more registers than the largest block leaves a thread."""
+        return MOST_THREADS // 2 if self.summed or self.total_lanes > 1 else MOST_THREADS
+
     def sum_lanes(self, position: int) -> int:
         return 1 if self.routes[position] is Route.SAME else self.lanes
 

@@ -57,7 +57,8 @@ def _add_whole(schedule: Schedule, runs: Runs) -> bool:
     # More steps spread the cost of a thread's start and of its team's exchanges, but leave fewer blocks.
     device, steps = schedule.device, _steps(runs, 8)
     steps = steps if _are_plenty(schedule, runs, FEWEST_THREADS * steps) else steps // 2
-    tiling = runs.in_parts(*runs.tiling(steps, MOST_THREADS)[:2], 1)
+    threads = MOST_THREADS // 2 if runs.is_down and runs.lanes > 1 else MOST_THREADS
+    tiling = runs.in_parts(*runs.tiling(steps, threads)[:2], 1)
     walk = runs.walk_teams(tiling)
     if runs.length * runs.count >= FILLS_THE_CHIP and walk.threads < tiling.threads * device.multiprocessors:
         return False
