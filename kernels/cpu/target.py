@@ -121,8 +121,18 @@ class Cpu(Target):
         return self.builder.icmp_unsigned("!=", lanes, lanes.type(0))
 
     def library(self, *arguments: ir.Value, detail: str) -> ir.Value:
-        kind = arguments[0].type
-        return call(self.builder, f"llvm.{detail}.{_suffix(kind)}", kind, *arguments)
+        kind, module = arguments[0].type, self.builder.module
+        name = f"llvm.{detail}.{_suffix(kind)}"
+        if detail not in ("sin", "cos", "pow"):
+            return call(self.builder, name, kind, *arguments)
+        # These become a call for each lane. Written out at every use, a long formula takes minutes to compile.
+        if (function := module.globals.get(f"each.{name}")) is None:
+            function = ir.Function(module, ir.FunctionType(kind, [kind] * len(arguments)), f"each.{name}")
+            function.linkage = "internal"
+            function.attributes.add("noinline")
+            body = ir.IRBuilder(function.append_basic_block())
+            body.ret(call(body, name, kind, *function.args))
+        return self.builder.call(function, arguments)
 
     def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
         if processor().fma or self.info.bits == 64:
