@@ -14,6 +14,8 @@ Function = Callable[[mp.mpf], mp.mpf]
 TAIL_SCALE = 4.5
 # The float32 table of a·Φ(−a) has a piece around each quarter. Past FAR_TAIL its relative error grows.
 PIECES, PIECE_TERMS, FAR_TAIL = 32, 6, 5.375
+# Closer to 0 than this, the Laplace activation has a fit of its own.
+LAPLACE_NEAR = 0.5
 PRECISION = {32: 24, 64: 53}
 
 
@@ -41,6 +43,10 @@ def mills(s: mp.mpf) -> mp.mpf:
 
 def moment(a: mp.mpf) -> mp.mpf:
     return a * mp.ncdf(-a)
+
+
+def laplace(x: mp.mpf) -> mp.mpf:
+    return mp.ncdf((x - mp.mpf("0.707107")) / mp.mpf("0.282095"))
 
 
 def log1p_fit(name: str, low: float, high: float, terms: dict[int, int]) -> Fit:
@@ -96,6 +102,14 @@ FITS = [
         lambda a: mp.ln2 / a**2,
         {32: (FAR_TAIL, 12)},
         {32: 7},
+    ),
+    Fit(
+        "LAPLACE_LOG2",
+        "laplace(x) = laplace(0)·2^(x·P(x)) for |x| ≤ LAPLACE_NEAR; errors are over max(1, 8|x|)",
+        lambda x: mp.log(laplace(x) / laplace(0), 2) / x,
+        lambda x: mp.ln2 * x / max(1, 8 * abs(x)),
+        both(-LAPLACE_NEAR, LAPLACE_NEAR),
+        {32: 10, 64: 24},
     ),
 ]
 
@@ -191,6 +205,8 @@ def generate() -> str:
         "",
         f"TAIL_SCALE = {TAIL_SCALE}",
         f"FAR_TAIL = {FAR_TAIL}",
+        f"LAPLACE_NEAR = {LAPLACE_NEAR}",
+        f"LAPLACE_AT_ZERO = {float(laplace(0))}",
     ]
     for fit in FITS:
         lines += ["", f"# {fit.meaning}", f"{fit.name} = {{"]

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import difflib
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from gpuact.kernels.graph.values import Value, where
 from gpuact.kernels.math import elementary
-from gpuact.ops.activations import activations
+from gpuact.kernels.math.laplace import laplace
+from gpuact.ops.activations import BuiltInActivation, activations
 from gpuact.ops.declaration import Params
 from gpuact.ops.elementwise import ElementwiseDeclaration, Traits
-from gpuact.ops.op import Activation
+from gpuact.ops.op import Activation, Op
 from gpuact.runtime.rule import Input
 
 T = TypeVar("T")
@@ -38,11 +38,6 @@ def gelu_10(x: Value) -> Value:
     return where(y > 10, 10, y)
 
 
-def laplace(x: Value) -> Value:
-    """Φ((x − 0.707107) / 0.282095), where Φ is the normal CDF (Ma et al., 2022)."""
-    return 0.5 * elementary.erfc((0.707107 - x) * (1 / (0.282095 * math.sqrt(2))))
-
-
 def sqrtsoftplus(x: Value) -> Value:
     """√softplus(x)."""
     # Far below 0, softplus is exp(x), which underflows long before its root does.
@@ -54,11 +49,12 @@ TANH_GELU, SIGMOID_GELU = (activations["gelu"].bind(approximate=form) for form i
 
 ACTIVATIONS: Mapping[str, Activation] = {
     **activations,
-    **{function.__name__: Activation(Composed(function)) for function in (gelu_10, laplace, sqrtsoftplus)},
+    **{function.__name__: Activation(Composed(function)) for function in (gelu_10, sqrtsoftplus)},
     **dict.fromkeys(
         ("gelu_accurate", "gelu_fast", "gelu_new", "gelu_python_tanh", "gelu_pytorch_tanh"), TANH_GELU
     ),
     "gelu_python": activations["gelu"],
+    "laplace": Activation(BuiltInActivation(laplace)),
     "linear": activations["identity"],
     "quick_gelu": SIGMOID_GELU,
     "relu2": activations["squared_relu"],
@@ -76,6 +72,11 @@ def look_up(name: str, ops: Mapping[str, T]) -> T:
 def as_activation(name: str, given: object) -> Activation:
     """The check for a parameter that is an activation."""
     activation = look_up(given, ACTIVATIONS) if isinstance(given, str) else given
+    if isinstance(activation, Op) and len(activation.inputs) > 1:
+        raise TypeError(
+            f"{name} is {given!r}, which takes {', '.join(activation.inputs)}; "
+            "pass an elementwise op of one array, such as gpuact.activation(lambda x: op(x, 0.5))"
+        )
     if not isinstance(activation, Activation):
         raise TypeError(
             f"{name} is {given!r}, which is not an elementwise op of one array; pass one, or its name, "

@@ -88,7 +88,7 @@ class UserFormula(ElementwiseDeclaration):
         partials = partials if isinstance(partials, (tuple, list)) else (partials,)
         if len(partials) != len(values):
             raise TypeError(
-                f"the derivative of {self.name} must return a partial for each of its {len(values)} inputs"
+                f"{self.name}.derivative must return {len(values)} partial derivatives, one for each input"
             )
         return with_partials(value, *values, *partials)
 
@@ -103,7 +103,7 @@ class UserOp(Op):
     declaration: UserFormula
 
     def derivative(self, function: Function) -> Self:
-        """This op with `function` as its derivative: from the same arguments, a partial for each array."""
+        """This op with another derivative: a function of the same arguments, with a result for each array."""
         op = from_functions([self.declaration.functions[0], function], self.declaration.tokens[:1])
         return _tried(op.bind(**self.params))
 

@@ -99,7 +99,11 @@ def over(divisor: Value, factor: Real = 1.0) -> Callable[[Value], Real]:
     return lambda slope: times(factor, slope / divisor if _is_regular(divisor) else quotient(slope, divisor))
 
 
-@function(lambda a, b: (over(b), over(b, -quotient(a, b))))
+def _quotient_partials(a: Value, b: Value) -> tuple[Callable[[Value], Real], ...]:
+    return over(b), over(b, -quotient(a, b))
+
+
+@function(_quotient_partials)
 def quotient(a: Value, b: Value) -> Value:
     """a / b, where a zero a or an infinite b gives zero."""
     return where((a == 0) | (abs(b) == math.inf), 0, a / b)

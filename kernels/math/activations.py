@@ -6,7 +6,7 @@ import math
 from fractions import Fraction
 from typing import Literal
 
-from ..graph.derivative import product, scaled
+from ..graph.derivative import product, scaled, with_partials
 from ..graph.values import Real, Value, known, where
 from . import elementary
 from .elementary import (
@@ -344,8 +344,11 @@ def hardtanh(x: Value, *, min_value: Limit = -1.0, max_value: Limit = 1.0) -> Cu
 
 
 def _plain_softplus(x: Value, *, beta: Real) -> Value:
+    """With its partial derivatives spelt out, since those of any one expression cancel at 0 or in a tail."""
     t = beta * x
-    return where(t > 0, x, 0) + log1p(exp(where(t > 0, -t, t))) / beta
+    a = where(t > 0, t, -t)
+    entropy = product(a, sigmoid.value(-a)) + log1p(exp(-a))
+    return with_partials(log1p(exp(t)) / beta, x, beta, sigmoid.value(t), -entropy / beta / beta)
 
 
 @formula(requires=Requirement("|beta| ≥ 1e-37", lambda beta: abs(beta) >= 1e-37), plain=_plain_softplus)

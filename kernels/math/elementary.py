@@ -243,7 +243,7 @@ def arcsinh(x: Value) -> Value:
     a = abs(x)
     is_far = a > _SQUARE_SWAMPS_ONE
     near = a + a * a / (1 + sqrt(fma(a, a, 1)))
-    return copysign(log1p(where(is_far, a, near)) + where(is_far, float(LN_2), 0), x)
+    return copysign(log1p(where(is_far, a - 1, near)) + where(is_far, float(LN_2), 0), x)
 
 
 @function(lambda base, n: (times(n, power(base, n - 1)), times(power(base, n), log(base))))

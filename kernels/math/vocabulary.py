@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..graph.derivative import sign
-from ..graph.values import CONDITION, UFUNCS, Value, builder_of, function, refuse, scalar, where
+from ..graph.graph import needed
+from ..graph.values import CONDITION, CONDITIONS, UFUNCS, Value, builder_of, function, refuse, scalar, where
 from . import elementary
 from .activations import sigmoid
 from .instructions import copysign, fmod, is_nan, library
@@ -40,7 +41,8 @@ def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
     rest = fmod(a, b)
     quotient = library((a - rest) / b, detail="rint")
     is_past = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
-    return where(b == 0, a / b, where(is_past, quotient - 1, quotient)), where(is_past, rest + b, rest)
+    quotient, rest = where(is_past, quotient - 1, quotient), where(is_past, rest + b, rest)
+    return where(b == 0, a / b, copysign(quotient, a / b)), copysign(rest, b)  # the signs matter for zeros
 
 
 @function()
@@ -102,6 +104,27 @@ def _on_numbers(usual: Callable[..., Value], on_conditions: str | None = None) -
     return apply
 
 
+def _dividing(usual: Callable[..., Value]) -> Callable[..., Value]:
+    """NumPy makes integers of conditions, and for integers 1 // 0 and reciprocal(2) are 0."""
+
+    def apply(*operands: Any) -> Value:
+        builder = builder_of(*operands)
+        roots = [operand.position for operand in operands if isinstance(operand, Value)]
+        steps = needed(builder.steps, roots, operands=lambda step: () if step[0] in CONDITIONS else step[2:])
+        sources = {builder.steps[k][0] for k in steps}
+        is_harmless = float in map(type, operands) or (
+            not isinstance(operands[-1], Value) and operands[-1] != 0
+        )
+        if "input" not in sources and sources.intersection(CONDITIONS) and not is_harmless:
+            refuse(
+                "//, % or reciprocal on what may be integers made of conditions",
+                "write it with / and np.floor",
+            )
+        return usual(*operands)
+
+    return apply
+
+
 _ELEMENTARY = "arcsinh arctan cos cosh erf erfc exp exp2 expm1 log log1p log2 sin sinh sqrt tanh".split()  # noqa: SIM905
 
 UFUNCS.update(
@@ -109,9 +132,9 @@ UFUNCS.update(
     **{name: _rounding(name) for name in ("floor", "ceil", "rint")},
     power=_power,
     square=square,
-    reciprocal=_on_numbers(lambda x: 1 / x),
-    floor_divide=_on_numbers(floor_divide),
-    remainder=_on_numbers(remainder),
+    reciprocal=_dividing(lambda x: 1 / x),
+    floor_divide=_dividing(floor_divide),
+    remainder=_dividing(remainder),
     minimum=_on_numbers(minimum, "bitwise_and"),
     maximum=_on_numbers(maximum, "bitwise_or"),
     sign=_on_numbers(signum),
