@@ -13,15 +13,24 @@ from numpy import ndarray
 
 from gpuact.ops.aliases import as_activation
 from gpuact.ops.custom import UserOp, from_functions
-from gpuact.ops.op import Activation
+from gpuact.ops.gradient import Gradient, grad
+from gpuact.ops.op import Activation, Op
 
-BUILT_IN_BOUNDS = {"forward": 4, "backward": 8}
-FORMULA_BOUNDS = {"forward": 32, "backward": 64}
-"""In units. A user's formula rounds at every step, where a built-in one is arranged not to."""
+BUILT_IN_BOUNDS = (4, 8, 64)
+FORMULA_BOUNDS = (32, 64)
+"""In units, for each order of derivative. The last holds for all higher orders too.
+
+A user's formula rounds at every step, where a built-in one is arranged not to.
+"""
+
+_OUT_OF_REACH = 2.0**64
+"""A number whose square overflows float32. A network that gets there has diverged already."""
 
 _EPSILON, _NEGLIGIBLE = 2.0**-24, 2.0**-100
 _NUDGES = (-4, 4, 2.0**-16)
 """In roundings of x. The wide ones reach a jump that rounding moved; the fine one resolves a fast wave."""
+_STRETCHES = 2.0 ** -np.arange(1, 24, 2)
+"""Relative distances from x, at which to look for the sides of a dip."""
 
 _HEADINGS = ("dtype", "pass", "worst error", "allowed", "at x", "NaN at", "inf at", "verdict")
 _RANGES_SHOWN = 2
@@ -41,10 +50,12 @@ class Measurement(NamedTuple):
     nan_inputs: Ranges
     inf_inputs: Ranges
     """Only where the true value fits."""
+    breaks: bool
+    """Whether any such NaN or inf is harmful."""
 
     @property
     def ok(self) -> bool:
-        return self.error <= self.bound and not self.nan_inputs and not self.inf_inputs
+        return self.error <= self.bound and not self.breaks
 
     def cells(self) -> tuple[str, ...]:
         return (
@@ -68,7 +79,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether every error is within its bound, with no NaN and no needless inf."""
+        """Whether every error is within its bound, with no harmful NaN or inf."""
         return all(measurement.ok for measurement in self.measurements)
 
     def _title(self) -> str:
@@ -96,7 +107,12 @@ def check(op: Activation | str) -> Report:
     formula in float64. A hand-written derivative is held to the derived one.
 
     A unit is one float32 ULP of the result, or the effect of rounding x where that is more. Built-in ops
-    are allowed 4 forward and 8 backward; your own, 32 and 64. A 16-bit type adds one ULP of its own.
+    are allowed 4 forward, 8 backward and 64 for higher derivatives; your own, 32 and 64. A 16-bit type adds
+    one ULP of its own.
+
+    Two things do no harm, and pass in a formula or from the third derivative on. Where the curve dips to
+    zero, its error is measured against its size on both sides. And where the true value is over 2⁶⁴, a NaN
+    or inf is listed but does not fail.
 
     >>> ga.check(ga.gelu).ok
     True
@@ -106,20 +122,26 @@ def check(op: Activation | str) -> Report:
     op = as_activation("op", op)
     with np.errstate(all="ignore"):
         rounded = op.bind(**{k: float(np.float32(v)) for k, v in op.params.items() if isinstance(v, float)})
-        reference = (
-            from_functions(rounded.declaration.functions[:1]).bind(**rounded.params)
-            if isinstance(rounded, UserOp)
-            else rounded
-        )
-        measurements = [
-            _measure(x, direction, bound, _curve(op, direction), _curve(reference, direction))
-            for x in _inputs()
-            for direction, bound in (FORMULA_BOUNDS if isinstance(op, UserOp) else BUILT_IN_BOUNDS).items()
-        ]
+        reference, order, is_formula = _reference(rounded)
+        bounds, measurements = FORMULA_BOUNDS if is_formula else BUILT_IN_BOUNDS, []
+        for x in _inputs():
+            for n, direction in enumerate(("forward", "backward"), order):
+                bound, is_strict = bounds[min(n, len(bounds) - 1)], not is_formula and n < len(bounds)
+                measurements.append(_measure(x, direction, bound, is_strict, op, reference))
     return Report(op, tuple(measurements))
 
 
-def _curve(op: Activation, direction: str) -> Callable[[ndarray], ndarray]:
+def _reference(op: Op) -> tuple[Op, int, bool]:
+    """`op` with no hand-written derivative, how often `grad` went into it, and whether it is a user's."""
+    if isinstance(op.declaration, Gradient):
+        base, order, is_formula = _reference(op.declaration.op)
+        return grad(base).bind(**op.params), order + 1, is_formula
+    if isinstance(op, UserOp):
+        return from_functions(op.declaration.functions[:1]).bind(**op.params), 0, True
+    return op, 0, False
+
+
+def _curve(op: Op, direction: str) -> Callable[[ndarray], ndarray]:
     return op if direction == "forward" else lambda x: op.backward(x, np.ones_like(x))
 
 
@@ -134,27 +156,26 @@ def _inputs() -> list[ndarray]:
     return [np.unique(x[np.isfinite(x)].astype(np.float32)).astype(x.dtype) for x in (single, *short)]
 
 
-def _measure(
-    x: ndarray,
-    direction: str,
-    bound: int,
-    curve: Callable[[ndarray], ndarray],
-    reference: Callable[[ndarray], ndarray],
-) -> Measurement:
-    dtype, got = x.dtype, curve(x).astype(np.float64)
+def _measure(x: ndarray, direction: str, bound: int, is_strict: bool, op: Op, reference: Op) -> Measurement:
+    dtype, got, curve = x.dtype, _curve(op, direction)(x).astype(np.float64), _curve(reference, direction)
     x = x.astype(np.float64) + 0.0  # which turns −0 into 0
-    exact = reference(x)
-    unit = np.fmax(_ulp(exact, np.dtype(np.float32)), _effect_of_rounding(x, exact, reference))
+    exact = curve(x)
+    unit = np.fmax(_ulp(exact, np.dtype(np.float32)), _effect_of_rounding(x, exact, curve))
     error = abs(got - exact)
     error[np.maximum(abs(exact), error) <= _NEGLIGIBLE] = 0
+    if not is_strict:
+        is_doubtful = error > unit
+        unit[is_doubtful] = np.fmax(unit[is_doubtful], _EPSILON * _size_on_both_sides(x[is_doubtful], curve))
     if dtype == np.float32:
         error /= unit
     else:
         error, bound = np.maximum(error - bound * unit, 0) / _ulp(exact, dtype), 1
     error[~np.isfinite(error)] = 0  # the ranges report these
-    worst = error.argmax()
-    nans, infs = _ranges(x, np.isnan(got)), _ranges(x, np.isinf(got) & _fits(x, exact, dtype))
-    return Measurement(dtype.name, direction, float(error[worst]), bound, float(x[worst]), nans, infs)
+    worst, size = error.argmax(), _size(x, exact)
+    is_nan, is_inf = np.isnan(got), np.isinf(got) & (size <= float(ml_dtypes.finfo(dtype).max))
+    matters = is_strict | ~(np.fmax(size, _size(x, reference(x))) > _OUT_OF_REACH)
+    found = _ranges(x, is_nan), _ranges(x, is_inf), bool(((is_nan | is_inf) & matters).any())
+    return Measurement(dtype.name, direction, float(error[worst]), bound, float(x[worst]), *found)
 
 
 def _ulp(y: ndarray, dtype: np.dtype) -> ndarray:
@@ -169,11 +190,15 @@ def _effect_of_rounding(x: ndarray, y: ndarray, curve: Callable[[ndarray], ndarr
     return np.fmax.reduce([abs((curve(x + nudge * rounding) - y) / nudge) for nudge in _NUDGES])
 
 
-def _fits(x: ndarray, exact: ndarray, dtype: np.dtype) -> ndarray:
-    """Where float64 overflows too, the last values that it could compute decide."""
+def _size_on_both_sides(x: ndarray, curve: Callable[[ndarray], ndarray]) -> ndarray:
+    """More than the size at x only in a dip: never in a tail, and never on the way to a zero at 0."""
+    return np.fmax.reduce([np.minimum(abs(curve(x - s * x)), abs(curve(x + s * x))) for s in _STRETCHES])
+
+
+def _size(x: ndarray, exact: ndarray) -> ndarray:
+    """Where float64 breaks too, the nearest values that it could compute decide."""
     known = np.isfinite(exact)
-    size = np.interp(x, x[known], abs(exact[known])) if known.any() else abs(exact)
-    return size <= float(ml_dtypes.finfo(dtype).max)
+    return np.interp(x, x[known], abs(exact[known])) if known.any() else abs(exact)
 
 
 def _ranges(x: ndarray, is_chosen: ndarray) -> Ranges:

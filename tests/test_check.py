@@ -31,13 +31,44 @@ def wrong_derivative(x):
     return ga.sigmoid(x) * ga.sigmoid(-x)
 
 
-@pytest.mark.parametrize("op", [ga.gelu, ga.relu6, ga.hardsigmoid, ga.cube, half_sigmoid], ids=str)
+@ga.activation
+def snake(x):
+    return x + np.sin(x) ** 2
+
+
+@ga.activation
+def naive_softplus(x):
+    return np.log(1 + np.exp(np.minimum(x, 80)))
+
+
+@pytest.mark.parametrize(
+    "op", [ga.gelu, ga.grad(ga.gelu), ga.hardsigmoid, ga.cube, half_sigmoid, snake], ids=str
+)
 def test_sound_ops_pass(op):
     report = ga.check(op)
     assert report.ok is True, report
 
 
-@pytest.mark.parametrize("op", [cancelling_elu, wrong_derivative], ids=["cancels", "wrong derivative"])
+def test_an_overflow_that_no_network_reaches_is_listed_but_passes():
+    report = ga.check(ga.activation(lambda x: 0.9 * ga.relu(x) ** 2))
+    assert report.ok
+    assert "[1.845e+19, " in str(report)
+
+
+def test_a_derivative_is_held_to_the_bounds_of_its_order():
+    assert [m.bound for m in ga.check(ga.grad(ga.gelu)).measurements[:2]] == [8, 64]
+
+
+def test_several_arrays_are_refused_with_advice():
+    with pytest.raises(TypeError, match=r"takes x, a; .*lambda x"):
+        ga.check(ga.activation(lambda x, a: a * x))
+
+
+@pytest.mark.parametrize(
+    "op",
+    [cancelling_elu, naive_softplus, wrong_derivative, ga.grad(wrong_derivative)],
+    ids=["cancels at 0", "cancels in a tail", "wrong derivative", "its grad"],
+)
 def test_inaccurate_ops_fail(op):
     assert ga.check(op).ok is False
 

@@ -27,7 +27,7 @@ def is_drawn(axes, function):
 
 
 def test_draws_the_value_and_the_derivative_of_each_op():
-    ops = ga.gelu, ga.elu.bind(alpha=0.3), snake
+    ops = ga.gelu, ga.elu.bind(alpha=0.3), snake, ga.grad(ga.gelu)
     figure = ga.plot(*ops)
     values, derivatives = figure.axes
     for op in ops:
