@@ -1,6 +1,6 @@
 """Dask arrays: the same task, lazily, on each chunk.
 
-Axes are numbered as in the array that has the most. A rule says how its arrays lie along them, and the rest follows.
+Axes are numbered as in the array that has the most. All follows from how a rule's arrays lie along them.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ def apply(task: Task, routine: Routine, values: tuple[Any, ...], outs: tuple[Any
     if method not in ("forward", "backward", "value_and_grad") or _axes_of(task.rule, ()) is None:
         raise TypeError(
             f"{task.name}{f'.{method}' * (method != 'forward')} does not take Dask arrays, which work in the "
-            "forward and backward of activations, formulas, gated ops, glu and the row ops; call .compute() first"
+            "forward and backward of activations, formulas, gated ops and row ops; call .compute() first"
         )
     if not isinstance(task.rule, CrossEntropy):
         return answer_of(routine, _on_chunks(task, method, *_checked(task, method, values)))
@@ -103,7 +103,7 @@ def _along(axis: int, arrays: Sequence[Any], indices: Sequence[Index]) -> Iterat
 
 
 def _checked(task: Task, method: str, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """The inputs as Dask arrays, and the layouts of the results. Any mistake that shapes show is raised now."""
+    """The inputs as Dask arrays, and the layouts of the results. Mistakes are raised now, if they show."""
     call, (_, indices) = task.routines[method].method, _indexed(task.rule, values)
 
     def length(value: Any, index: Index, own: int) -> int:
@@ -153,7 +153,7 @@ def _on_chunks(task: Task, method: str, arrays: Sequence[Any], layouts: Sequence
         )
         return da.blockwise(function, every, *indexed, meta=meta_from_array(like, len(every)), **options)
 
-    def part(joint: Any, k: int, index: Index, lengths: Sequence[Any], dtype: np.dtype) -> Any:
+    def part(joint: Any, k: int, index: Index, lengths: Sequence[Any], dtype: Any) -> Any:
         """Result k of each call, over all the axes."""
         spread = tuple(slice(None) if axis in index else None for axis in every)
         sizes = {axis: lengths[index.index(axis)] if axis in index else 1 for axis in every}

@@ -1,6 +1,6 @@
 """From a `@cuda.jit` kernel to PTX and on to a cubin, with no GPU or driver.
 
-Everything that is particular to numba-cuda's version is here.
+Everything that is particular to numba-cuda's version is here or in `loading`.
 """
 
 from __future__ import annotations
@@ -10,40 +10,15 @@ import functools
 import importlib.metadata
 import threading
 import types
-import warnings
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import numpy as np
 from numba import typeof
 
 from .. import cache
 from ..isolation import isolated
 from .variant import Variant
-
-
-@functools.cache
-@isolated
-def load_numba_cuda() -> Any:
-    """numba.cuda, which refers to two things that NumPy 2.5 has dropped or deprecated."""
-
-    def row_stack(arrays: Any) -> Any:
-        return np.vstack(arrays)
-
-    stand_in = {} if hasattr(np, "row_stack") else {"row_stack": row_stack}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        vars(np).update(stand_in)
-        try:
-            from numba import cuda
-            from numba.cuda.descriptor import cuda_target
-
-            cuda_target.target_context.refresh()
-        finally:
-            for name in stand_in:
-                delattr(np, name)
-    return cuda
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from . import intrinsics, stages
-from .compiler import load_numba_cuda
 from .intrinsics import advance
+from .loading import load_numba_cuda
 from .variant import Sum, Variant, Walk
 
 cuda = load_numba_cuda()
