@@ -246,12 +246,11 @@ def test_a_fully_masked_row(backend, op):
 
 @pytest.mark.parametrize("shift", [-70, 1])
 def test_a_masked_result_may_overlap_its_input(backend, shift):
-    memory, where = normal(11 * 70), backend.put(random_mask(70))
-    op = ga.softmax.bind(scale=0.3, causal=True)
-    want = backend.call(op, memory[70:700].reshape(9, 70), where=where)
-    memory = backend.put(memory)
+    memory, where, params = normal((11, 70)), random_mask(70), {"scale": 0.3, "causal": True}
+    y, _ = reference.softmax(ga.softmax, memory[1:10], memory[1:10], where=where, **params)
+    memory = backend.put(memory.ravel())
     x, out = (memory[start : start + 630].reshape(9, 70) for start in (70, 70 + shift))
-    assert_identical(backend.get(op(x, where=where, out=out)), want)
+    assert_matches(backend.get(ga.softmax(x, where=backend.put(where), out=out, **params)), y, np.float32)
 
 
 @pytest.mark.parametrize("keepdims", [False, True])
