@@ -1,13 +1,13 @@
 """ONNX's own node cases, for every op that both have."""
 
 import importlib
-import importlib.util
+import pkgutil
 
 import numpy as np
 import pytest
 
 import gpuact as ga
-from tests.arrays import epsilon, wide
+from tests.arrays import as_tuple, compute_type, epsilon, wide
 
 onnx = pytest.importorskip("onnx", reason="needs onnx")
 node_cases = importlib.import_module("onnx.backend.test.case.node")
@@ -16,7 +16,8 @@ node_cases = importlib.import_module("onnx.backend.test.case.node")
 def softmax_cross_entropy(reduction=b"mean", ignore_index=-100):
     def op(logits, labels, weight=None):
         params = {"axis": 1, "reduction": reduction.decode(), "ignore_index": ignore_index}
-        return ga.cross_entropy(logits, labels, weight=weight, **params)
+        loss = ga.cross_entropy(logits, labels, weight=weight, **params)
+        return loss, ga.log_softmax(logits, axis=1)
 
     return op
 
@@ -51,24 +52,32 @@ OPS = {
 
 def collect_cases():
     """Importing an op's module builds its cases. The public collector would build those of every op."""
-    for op_type in OPS:
-        module = f"{node_cases.__name__}.{op_type.lower().removesuffix('loss')}"
-        if importlib.util.find_spec(module):  # an older onnx lacks the newest ops
-            importlib.import_module(module)
+    # Modules are spelt in several ways, and an older onnx lacks the newest ops.
+    names = {op_type.lower() for op_type in OPS} | {"softmaxcrossentropy"}
+    for module in pkgutil.iter_modules(node_cases.__path__):
+        if module.name.replace("_", "") in names:
+            importlib.import_module(f"{node_cases.__name__}.{module.name}")
     return [
         case
         for case in node_cases._NodeTestCases
-        # The loss's `log_prob` cases repeat the others, with log_softmax as a second output.
-        if not any(word in case.name for word in ("expanded", "log_prob"))
-        and isinstance(case.data_sets[0][0][0], np.ndarray)
+        if "expanded" not in case.name and isinstance(case.data_sets[0][0][0], np.ndarray)
     ]
 
 
-@pytest.mark.parametrize("case", collect_cases(), ids=lambda case: case.name)
+CASES = collect_cases()
+
+
+def test_the_cases_are_found():
+    assert {case.model.graph.node[0].op_type for case in CASES} >= OPS.keys() - {"GeGLU", "SwiGLU", "Swish"}
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_node_case(backend, case):
     (node,) = case.model.graph.node
     op = OPS[node.op_type](**{a.name: onnx.helper.get_attribute_value(a) for a in node.attribute})
-    ((inputs, (want,)),) = case.data_sets
-    got = backend.call(op, *inputs)
-    assert got.dtype == want.dtype
-    np.testing.assert_allclose(wide(got), wide(want), rtol=max(case.rtol, epsilon(got.dtype)), atol=case.atol)
+    ((inputs, outputs),) = case.data_sets
+    for k, (got, want) in enumerate(zip(as_tuple(backend.call(op, *inputs)), outputs, strict=False)):
+        is_loss = k == 0 and node.op_type == "SoftmaxCrossEntropyLoss"
+        assert (got.dtype, got.shape) == (compute_type(want.dtype) if is_loss else want.dtype, want.shape)
+        rtol = max(case.rtol, epsilon(want.dtype))
+        np.testing.assert_allclose(wide(got), wide(want), rtol=rtol, atol=case.atol)
