@@ -119,6 +119,11 @@ def test_one_row_and_a_number_as_dy():
     assert_identical(per_row.backward(logits, labels, 1), per_row.value_and_grad(logits, labels)[1])
 
 
+@pytest.mark.parametrize("label", [CLASSES - 1, -100])
+def test_one_label_with_weights(backend, label):
+    assert_value_and_grad_match(backend, normal(CLASSES), label, class_weights(CLASSES))
+
+
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("shape", [(0, 5), (0, 0), (2, 0, 5)], ids=str)
 def test_no_rows(backend, shape, reduction):

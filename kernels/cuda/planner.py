@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..plan import Allocate, Axis, Launch, Planner, loop_order, merged_axes
-from ..specs import BIT, Recipe
+from ..specs import BIT, Operand, Recipe
 from ..views import Shape, View
 from . import driver
 from .planning import maps, rows, sums
@@ -37,7 +37,8 @@ class CudaPlanner(Planner):
     def add_map(self, recipe: Recipe, shape: Shape, inputs: list[View], outputs: list[View]) -> None:
         views, masks = inputs + outputs, [view for view in outputs if view.dtype is BIT]
         axes = merged_axes(shape, views, loop_order(shape, masks + outputs + inputs))
-        axes = axes or [Axis(1, tuple([view.dtype.itemsize for view in views]))]
+        # A lone element runs on the kernel for packed arrays. An integer, though, must not vary by lane.
+        axes = axes or [Axis(1, tuple([0 if Operand(v.dtype).is_index else v.dtype.itemsize for v in views]))]
         operands = Operands.of(recipe, inputs, outputs, axes, self._residues)
         if any(output.shape != shape for output in outputs):
             sums.add(self._schedule, operands, axes)
