@@ -44,7 +44,7 @@ _HOLD_GIL_BELOW = 16 * 1024
 GRAIN = 768
 """As the width of such a job's tiles, which a call stretches: a multiple of any kernel's step."""
 
-_LEAST_STRETCH, _MOST_STRETCH, _TILES_PER_THREAD = 8, 32, 3
+_MOST_STRETCH, _TILES_PER_THREAD = 32, 3
 
 _HEAD = {"head": (object.__basicsize__ // 8 - 1,), "type": np.int64}
 _array_at = viewer(
@@ -84,13 +84,15 @@ def _run(job_address: int, numbers: int, buffers: int, ndarray: int, columns: in
             address = _array_at(buffer).data if _array_at(buffer).type == ndarray else _as_address(buffer)
         call.addresses[k] = address * job.address_scales[k] + job.offsets[k]
     work = columns * job.rows * job.planes * job.weight
-    call.stretch, call.tiles = _MOST_STRETCH if job.columns == ANY_LENGTH else 1, job.lengths[1] * job.planes
-    if columns > job.tile_columns * call.stretch:
+    call.stretch, call.tiles = 1, job.lengths[1] * job.planes
+    if job.columns == ANY_LENGTH and work < threads.WORTH_SHARING:
+        call.stretch = columns  # one tile
+    elif columns > job.tile_columns:
         narrowest = (columns + job.tile_columns - 1) // job.tile_columns
         if job.columns == ANY_LENGTH:
             # The widest tiles that still give each thread a few.
             shares = _TILES_PER_THREAD * threads.limit(job.pool)
-            call.stretch = min(_MOST_STRETCH, max(_LEAST_STRETCH, (narrowest + shares - 1) // shares))
+            call.stretch = min(_MOST_STRETCH, (narrowest + shares - 1) // shares)
         call.tiles *= (narrowest + call.stretch - 1) // call.stretch
     state = release_gil() if work >= _HOLD_GIL_BELOW else 0
     answer = threads.run(job.pool, call_address, work)

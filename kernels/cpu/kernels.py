@@ -12,6 +12,7 @@ from numba.core import cgutils
 
 from ..graph.rows import keeping
 from ..llvm.intrinsics import Scalars, instruction
+from ..llvm.lowering import instructions
 from ..llvm.target import I64
 from ..specs import TOTALS, Access, Dtype, Operand, Spec
 from . import compiler
@@ -26,6 +27,9 @@ SIGNATURE = (types.int64,) * 5
 
 MEMO_BYTES = 32 * 1024
 """For a tile's remembered values. With all else on the stack, this fits a thread that has 128 KiB."""
+
+_INSTRUCTIONS_PER_COPY = 10
+"""About as many run in the time that a register takes to pass through the cache."""
 
 PER_ROW_BYTES = 1024
 """For each total of a tile's rows."""
@@ -186,6 +190,17 @@ class _RowTile:
         if self.spec.axis:
             return [(place, multiply(self.columns, I64(place.operand.pitch))) for place in places]
         return [(place, multiply(self.rows, place.row_stride)) for place in places]
+
+
+@functools.lru_cache(maxsize=4096)
+def weight(spec: Spec) -> int:
+    """The work in one element, counted in bytes that could be copied in that time."""
+    graphs = [
+        spec.recipe.map,
+        *(stage.terms for stage in (spec.recipe.rows.stages if spec.recipe.rows else ())),
+    ]
+    count = sum(instructions(graph, Cpu(None, spec, 1).machine) for graph in graphs)
+    return spec.compute.itemsize * max(_INSTRUCTIONS_PER_COPY, count) // _INSTRUCTIONS_PER_COPY
 
 
 @functools.lru_cache(maxsize=4096)

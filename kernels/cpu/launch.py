@@ -94,7 +94,7 @@ def _job(loop: Loop, reach: Reach, tile: tuple[int, int]) -> np.ndarray:
     job["axes"] = len(loop.shape)
     job["float_mode"] = FLUSHING_MODE if spec.recipe.may_flush else IEEE_MODE
     job["tile_columns"], job["tile_rows"] = tile
-    job["itemsize"], job["weight"] = spec.storage.itemsize, spec.compute.itemsize
+    job["itemsize"], job["weight"] = spec.storage.itemsize, kernels.weight(spec)
     job["slots"][:count] = [NO_SLOT if view.slot is None else view.slot for view in loop.views]
     job["offsets"][:count] = [view.offset for view in loop.views]
     job["address_scales"][:count] = [operand.address_scale for operand in spec.operands]

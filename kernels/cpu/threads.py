@@ -26,6 +26,7 @@ from .tiles import call_at, run_tile
 _MAX_THREADS = 256
 
 _WORK_PER_THREAD = 48 * 1024
+WORTH_SHARING = 2 * _WORK_PER_THREAD
 _WORK_PER_WAKE = 1024 * 1024
 """Waking a worker is slow, so it waits until this much work has been done without one."""
 

@@ -58,6 +58,12 @@ def lower(
     return evaluate(results, {})
 
 
+def instructions(graph: Graph, machine: Machine) -> int:
+    """How many it usually takes."""
+    steps, results = _expanded(graph, machine)
+    return sum(len(steps[k]) > 2 for k in needed(steps, results, operands=_always_needed))
+
+
 def only_picks(graph: Graph, machine: Machine, inputs: Collection[int]) -> list[bool]:
     """For each result, whether it is always one of these inputs or a small whole number."""
     steps, results = _expanded(graph, machine)
