@@ -28,14 +28,11 @@ _addresses = itertools.count(2**40, 2**36)
 class MockArray:
     """What gpuact reads of a contiguous `cupy.ndarray`."""
 
-    flags = SimpleNamespace(c_contiguous=True)
+    flags, device = SimpleNamespace(c_contiguous=True), SimpleNamespace(id=0)
 
     def __init__(self, shape: tuple[int, ...], dtype: Any = np.float16) -> None:
         self.shape, self.dtype, self.size = shape, np.dtype(dtype), math.prod(shape)
-        self.itemsize, self.data = (
-            self.dtype.itemsize,
-            SimpleNamespace(ptr=next(_addresses) % 2**59, device_id=0),
-        )
+        self.itemsize, self.data = self.dtype.itemsize, SimpleNamespace(ptr=next(_addresses) % 2**59)
 
     @property
     def strides(self) -> tuple[int, ...]:

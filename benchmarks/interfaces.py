@@ -122,7 +122,7 @@ def with_launch_shape(threads: int, vectors: int) -> Entrant:
     def setting() -> Any:
         from gpuact.runtime.cuda import BACKENDS, cupy
 
-        return mock.patch.dict(BACKENDS, {cupy.ndarray: lambda array: backend(array.data.device_id)})
+        return mock.patch.dict(BACKENDS, {cupy.ndarray: lambda array: backend(array.device.id)})
 
     return lambda cell: plain(cell)._replace(setting=setting)
 

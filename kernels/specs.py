@@ -125,6 +125,12 @@ class Operand(NamedTuple):
         return 8 if self.dtype is BIT else 1
 
 
+@functools.lru_cache(maxsize=1024)
+def _narrowest_float(operands: tuple[Operand, ...]) -> np.dtype:
+    floats = [operand.dtype for operand in operands if is_float(operand.dtype)]
+    return min(floats, key=lambda dtype: dtype.itemsize)  # type: ignore[return-value]
+
+
 class Spec(NamedTuple):
     recipe: Recipe
     inputs: tuple[Operand, ...]
@@ -139,8 +145,7 @@ class Spec(NamedTuple):
     @property
     def storage(self) -> np.dtype:
         """The narrowest float type among the operands."""
-        floats = [operand.dtype for operand in self.operands if is_float(operand.dtype)]
-        return min(floats, key=lambda dtype: dtype.itemsize)
+        return _narrowest_float(self.operands)
 
     @property
     def compute(self) -> np.dtype:

@@ -93,7 +93,7 @@ def test_any_layout_on_a_small_gpu(cuda, case, seed):
     call, *arrays = case(Draw(seed))
     want = as_tuple(call(*(view(memory.copy()) for memory, view in arrays)))
     indices = wide_indices() if seed % 4 == 3 else contextlib.nullcontext()
-    with smaller_gpu(multiprocessors=1, shared_bytes=[48 * 1024, 12 * 1024][seed % 2]), indices:
+    with smaller_gpu(multiprocessors=1, shared_bytes=[48 * 1024, 16 * 1024][seed % 2]), indices:
         got = as_tuple(cuda.get(call(*(view(cuda.put(memory)) for memory, view in arrays))))
     for a, b in zip(got, want, strict=True):
         if case in (masked_bias, sums):

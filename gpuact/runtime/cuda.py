@@ -42,7 +42,7 @@ class Device(Backend):
         for x in arrays:
             if x is None:
                 key += (None,)
-            elif type(x) is cupy.ndarray and x.data.device_id == self.index:
+            elif type(x) is cupy.ndarray and x.device.id == self.index:
                 key += x.dtype, x.shape, x.strides, x.data.ptr % 16
             else:
                 return None
@@ -72,7 +72,7 @@ class Device(Backend):
     def flat_size(self, arrays: Sequence[Array]) -> int:
         first = arrays[0]
         for x in arrays:
-            if not (type(x) is cupy.ndarray and x.data.device_id == self.index and x.flags.c_contiguous):
+            if not (type(x) is cupy.ndarray and x.device.id == self.index and x.flags.c_contiguous):
                 return 0
             if x is not first and (x.shape != first.shape or x.dtype != first.dtype):
                 return 0
@@ -84,7 +84,7 @@ class Device(Backend):
 
 device = functools.cache(Device)
 
-BACKENDS[cupy.ndarray] = lambda array: device(array.data.device_id)
+BACKENDS[cupy.ndarray] = lambda array: device(array.device.id)
 
 
 def adopt(array: Any) -> tuple[Device, Array]:

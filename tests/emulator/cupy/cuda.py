@@ -41,11 +41,10 @@ class MemoryPointer:
     def __init__(self, mem, offset):
         self.mem, self.offset = mem, offset
         self.ptr = mem.ptr + offset if mem.size else 0
-        self.device_id = mem.device_id
 
     @property
     def device(self):
-        return Device(self.device_id)
+        return Device(self.mem.device_id)
 
     def __add__(self, offset):
         return MemoryPointer(self.mem, self.offset + offset)
