@@ -112,6 +112,11 @@ def test_softplus_keeps_its_third_derivative_near_zero():
     )
 
 
+@pytest.mark.parametrize("formula", [abs, np.sign, lambda x: np.copysign(x, -1), lambda x: np.sqrt(abs(x))])
+def test_a_flat_kink_has_no_curvature(formula):
+    assert second(ga.activation(lambda x: formula(x)))(0.0) == 0
+
+
 def test_mixed_partial_derivatives_are_not_summed(backend):
     wave, (x, a) = ga.activation(lambda x, a: np.sin(a * x)), normals((4, 9), 9)
     t = wide(x) * a

@@ -125,7 +125,9 @@ def test_results_may_overwrite_inputs(backend):
         (lambda x, a, dy: (None, x[0])),
     ):
         inputs = [backend.put(array) for array in arrays]
-        assert_identical(backend.get(dyt.backward(*inputs, out=places(*inputs))), want)
+        dx, dalpha = backend.get(dyt.backward(*inputs, out=places(*inputs)))
+        assert_identical(dx, want[0])
+        assert_close(dalpha, want[1], np.float32)  # other strides may add in another order
     x = backend.put(arrays[0])
     assert_identical(backend.get(dyt(x, x[1], out=x)), backend.call(dyt, arrays[0], arrays[0][1]))
 

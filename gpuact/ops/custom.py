@@ -47,11 +47,7 @@ _token_of: weakref.WeakKeyDictionary[Function, uuid.UUID] = weakref.WeakKeyDicti
 
 def from_functions(functions: Sequence[Function], tokens: Sequence[uuid.UUID] = ()) -> UserOp:
     """The op of a formula and, if there is one, its hand-written derivative."""
-    tokens = (
-        *tokens,
-        *(_token_of.setdefault(function, uuid.uuid4()) for function in functions[len(tokens) :]),
-    )
-    declaration = UserFormula(tuple(functions), tokens)
+    declaration = UserFormula(tuple(functions), tuple(tokens))
     return (UserActivation if len(declaration.inputs) == 1 else UserOp)(declaration)
 
 
@@ -63,7 +59,8 @@ class UserFormula(ElementwiseDeclaration):
         arrays, constants = _signature_of(functions[0], name)
         inputs = Input(arrays[0]), *(Input(array, Dtypes.SAME_OR_FLOAT32) for array in arrays[1:])
         super().__init__(name, functions[0].__doc__, inputs, constants)
-        self.functions, self.tokens = functions, tokens
+        further = (_token_of.setdefault(function, uuid.uuid4()) for function in functions[len(tokens) :])
+        self.functions, self.tokens = functions, (*tokens, *further)
 
     @property
     def identity(self) -> object:

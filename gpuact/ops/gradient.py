@@ -9,10 +9,10 @@ from typing import Any
 from gpuact.kernels.graph.values import Builder, Value, subgraph
 from gpuact.kernels.math.gradients import Formula
 from gpuact.ops import parameters
-from gpuact.ops.aliases import ACTIVATIONS, look_up
 from gpuact.ops.compiling import compiler
 from gpuact.ops.declaration import Params, Public
 from gpuact.ops.elementwise import Arrangement, ElementwiseDeclaration, Traits
+from gpuact.ops.names import get
 from gpuact.ops.op import Activation, Op
 
 _partial = functools.lru_cache(maxsize=256)(Formula.partial)
@@ -28,7 +28,7 @@ def grad(op: Op | str, wrt: int = 0) -> Any:
     """
     if adapter := compiler():
         return adapter.make("gpuact:grad", op, wrt)
-    op = look_up(op, ACTIVATIONS) if isinstance(op, str) else op
+    op = get(op) if isinstance(op, str) else op
     base = getattr(op, "declaration", None)
     if not isinstance(base, ElementwiseDeclaration) or base.operands != len(base.inputs):
         raise TypeError(

@@ -114,8 +114,9 @@ def either_side(is_first: Value) -> tuple[Callable[[Value], Value], ...]:
     return lambda slope: where(is_first, slope, 0), lambda slope: where(is_first, 0, slope)
 
 
+@function()
 def sign(x: Value) -> Value:
-    return where(x > 0, 1, where(x < 0, -1, x))
+    return where(x > 0, 1, where(x < 0, -1, abs(x)))
 
 
 def partials_of(graph: Graph, *operands: Value) -> tuple[Callable[[Value], Real], ...]:

@@ -30,4 +30,4 @@ def laplace(x: Value) -> Curve:
     near, held, rate = coefficients.LAPLACE_NEAR, clip(x, -100, 100), LOG2_E / _DEVIATION**2
     growth = exp2_of_product(x, polynomial(x, coefficients.LAPLACE_LOG2))
     value = where(abs(x) < near, coefficients.LAPLACE_AT_ZERO * growth, _plain_laplace(x))
-    return value, _SLOPE_AT_ZERO * exp2_of_product(held, fma(held, -rate / 2, rate * _MEAN))
+    return value, _SLOPE_AT_ZERO * exp2_of_product(held, fma(held, -rate / 2, rate * _MEAN), is_held=False)

@@ -81,11 +81,6 @@ def logaddexp(a: Value, b: Value) -> Value:
     return maximum(a, b) + elementary.log1p_unit(elementary.exp(-abs(_lead(a, b))))
 
 
-@function()
-def signum(x: Value) -> Value:
-    return sign(x)
-
-
 def _rounding(name: str) -> Callable[[Value], Value]:
     return lambda x: x if x.kind == CONDITION and name != "rint" else library(x, detail=name)
 
@@ -137,7 +132,7 @@ UFUNCS.update(
     remainder=_dividing(remainder),
     minimum=_on_numbers(minimum, "bitwise_and"),
     maximum=_on_numbers(maximum, "bitwise_or"),
-    sign=_on_numbers(signum),
+    sign=_on_numbers(sign),
     logaddexp=logaddexp,
     copysign=copysign,
     expit=sigmoid.value,
