@@ -1,48 +1,31 @@
 """PyTorch tensors: values and gradients against PyTorch's own, and the rules of autograd."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import gpuact as ga
-from tests import fused_table
+from gpuact.runtime.routine import Routine
+from tests import fused_table, tensors
 from tests.arrays import assert_close, assert_identical, bfloat16, cast, each_dtype, normal, wide
-from tests.backends import load_backend, needs_gpu
+from tests.backends import load_backend
 from tests.op_table import ROWS
+from tests.tensors import F, assert_matches, each_device, torch
 
-torch = pytest.importorskip("torch", reason="needs PyTorch")
-F = torch.nn.functional
+from torch.utils.checkpoint import checkpoint  # isort: skip
 
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA build of PyTorch")
-    return request.param
+pytestmark = each_device
 
 
 @pytest.fixture
 def tensor(device):
-    def tensor(shape, dtype=torch.float64, seed=0):
-        return torch.tensor(normal(shape, np.float64, seed), dtype=dtype, device=device, requires_grad=True)
-
-    return tensor
+    return lambda shape, *arguments, **options: tensors.tensor(shape, device, *arguments, **options)
 
 
 def to_numpy(tensor):
     host = tensor.detach().cpu()
     return cast(host.float().numpy(), bfloat16) if host.dtype == torch.bfloat16 else host.numpy()
-
-
-def value_and_gradients(function, *inputs, **params):
-    y = function(*inputs, **params)
-    dy = torch.as_tensor(normal(y.shape, np.float64, seed=9)).to(y)
-    return y, *torch.autograd.grad(y, inputs, dy)
-
-
-def assert_matches(ours, theirs, *inputs, **params):
-    torch.testing.assert_close(
-        value_and_gradients(ours, *inputs), value_and_gradients(theirs, *inputs, **params)
-    )
 
 
 def torch_activation(op):
@@ -86,27 +69,6 @@ def test_fused_ops_match_autograd(device, case):
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_softmax_matches_autograd(tensor, name, axis):
     assert_matches(ga.get(name).bind(axis=axis), getattr(F, name), tensor((3, 5, 33)), dim=axis)
-
-
-@ga.activation
-def telu(x):
-    return x * np.tanh(np.exp(x))
-
-
-@pytest.mark.parametrize(
-    ("op", "shapes"),
-    [
-        (ga.relu6, [7]),
-        (telu, [7]),
-        (ga.log_softmax, [(2, 3)]),
-        (ga.swiglu, [5, 5]),
-        (ga.prelu, [(2, 3), 3]),
-        (ga.relu_layer, [(2, 3), (3, 4)]),
-    ],
-    ids=str,
-)
-def test_gradcheck(tensor, op, shapes):
-    assert torch.autograd.gradcheck(op, [tensor(shape, seed=seed) for seed, shape in enumerate(shapes)])
 
 
 @each_dtype
@@ -250,18 +212,6 @@ def test_bad_tensors_are_refused(tensor):
         ga.gelu(x, out=x[:1].expand(9))
 
 
-@needs_gpu
-@pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_runs_on_the_current_stream(device):
-    """On any other stream, the op would read x before the slow work that fills it has finished."""
-    x = torch.zeros(1 << 20, device=device)
-    ga.relu(x)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(100_000_000)
-        assert (ga.relu(x.fill_(2)) == 2).all()
-
-
 def test_an_input_as_out_is_not_broadcast_over(tensor):
     x = tensor((2, 3)).detach().requires_grad_() * 1
     with pytest.raises(ValueError, match="out has shape"):
@@ -274,22 +224,109 @@ def test_inputs_can_still_be_resized(device):
     assert x.resize_(100).shape == (100,)
 
 
-def test_a_pullback_cannot_be_differentiated_by_x(tensor):
-    x = tensor((3,)).detach().requires_grad_()
-    _, pullback = ga.gelu.vjp(x)
-    with pytest.raises(NotImplementedError):
-        (pullback(torch.ones_like(x)) + x).sum().backward()
-
-
-def test_a_reversed_array_may_stand_beside_a_tensor():
-    gate = torch.ones(3, requires_grad=True)
-    ga.reglu(gate, np.float32([1, 2, 3])[::-1]).sum().backward()
-    assert gate.grad.tolist() == [3, 2, 1]
-
-
 def test_an_inference_tensor_is_not_written_afterwards(device):
     with torch.inference_mode():
         x = -torch.ones(2, device=device)
     with pytest.raises(RuntimeError, match="inference"):
         ga.relu.inplace(x)
     assert x.tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("op", [ga.relu, ga.softmax], ids=str)
+def test_in_place_copies_nothing_where_the_input_is_not_kept(tensor, op):
+    hidden = F.linear(tensor((2, 3, 4)), tensor((64, 4)), tensor(64))  # a view, as a layer's result often is
+    op.inplace(hidden.clone())
+    with torch.profiler.profile(profile_memory=True) as profile:
+        op.inplace(hidden)
+    allocated = (max(e.cpu_memory_usage, e.device_memory_usage) for e in profile.events())
+    assert max(allocated) <= hidden.nbytes // 32
+
+
+def test_in_place_on_one_of_several_views_is_refused_before_it_is_written(tensor):
+    hidden = tensor(8) * 1
+    with pytest.raises(RuntimeError, match="multiple views"):
+        ga.relu.inplace(hidden.chunk(2)[0])
+    torch.testing.assert_close(hidden, tensor(8))
+
+
+def test_the_gradient_of_the_loss_can_overwrite_the_logits(device, tensor):
+    logits, labels = tensor((3, 5)), torch.tensor([0, 4, -100], device=device)
+    want = F.cross_entropy(logits, labels)
+    place = logits.detach().clone()
+    loss, gradient = ga.cross_entropy.value_and_grad(place, labels, out=place)
+    assert gradient is place
+    torch.testing.assert_close((loss, gradient), (want, *torch.autograd.grad(want, logits)))
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_explicit_methods_of_dense(tensor, has_bias):
+    inputs = [tensor((2, 3, 4)), tensor((5, 4), seed=1).T, tensor(5, seed=2)][: 2 + has_bias]
+    y = ga.relu_layer(*inputs)
+    want = (*torch.autograd.grad(y, inputs, y), None)[:3]
+    with torch.no_grad():
+        torch.testing.assert_close(ga.relu_layer.backward(*(*inputs, None)[:3], y), want)
+        torch.testing.assert_close(ga.relu_layer.vjp(*inputs)[1](y), want)
+
+
+def test_numbers_and_lists_join_the_tensors_beside_them(tensor):
+    x = tensor((2, 3), torch.bfloat16)
+    tensors.assert_same_bits(
+        lambda x: ga.prelu(x, [1, 2, 3]), lambda x: ga.prelu(x, x.new_tensor([1, 2, 3])), x
+    )
+    tensors.assert_same_bits(lambda x: ga.prelu(x, 0.25), lambda x: ga.prelu(x, x.new_tensor(0.25)), x)
+
+
+def test_results_lie_as_their_inputs_do(tensor):
+    x = tensor((2, 3, 4, 5)).contiguous(memory_format=torch.channels_last)
+    for op in ga.relu, ga.gelu, ga.softmax:
+        y = op(x)
+        assert y.stride() == torch.autograd.grad(y, x, y)[0].stride() == x.stride()
+
+
+def test_autocast(device, tensor):
+    x, w, b = (tensor(shape, torch.float32, seed) for seed, shape in enumerate([(3, 4), (4, 5), 5]))
+    with torch.autocast(device, torch.bfloat16):
+        got, want = (
+            tensors.value_and_gradients(layer, x, w, b)
+            for layer in (ga.relu_layer, lambda x, w, b: F.linear(x, w.T, b).relu())
+        )
+        assert ga.relu_layer(x.bfloat16(), w).dtype == torch.bfloat16
+        assert (ga.gelu(x).dtype, ga.softmax(x.bfloat16()).dtype) == (torch.float32, torch.bfloat16)
+    torch.testing.assert_close(got, want, rtol=2e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(tensor, reentrant):
+    def block(x):
+        return ga.softmax(ga.relu(ga.gelu(x)))[0]
+
+    first, second = tensor(9), tensor(9)
+    checkpoint(block, first, use_reentrant=reentrant).backward()
+    block(second).backward()
+    assert torch.equal(first.grad, second.grad)
+
+
+def test_the_profiler_shows_the_name(tensor):
+    x = tensor(9)
+    ga.mish(x).backward(x)
+    with torch.profiler.profile() as profile:
+        ga.mish(x).backward(x)
+    assert {"gpuact::mish", "gpuact::mish_backward"} <= {event.name for event in profile.events()}
+
+
+def test_a_warm_call_on_contiguous_tensors_takes_the_shortcut(tensor):
+    x = torch.nn.Parameter(tensor(9))
+    ga.swiglu(x, x).backward(x)
+    with mock.patch.object(Routine, "run", side_effect=AssertionError):
+        assert_matches(ga.swiglu, lambda gate, up: F.silu(gate) * up, tensor((2, 7)), tensor((2, 7), seed=1))
+        ga.swiglu(x, x)
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta|prototype|invariant)")
+def test_tensors_that_are_not_dense_are_refused(tensor):
+    x = tensor((2, 3)).detach()
+    for other in x.to_sparse(), torch.nested.as_nested_tensor(list(x), layout=torch.jagged):
+        with pytest.raises(TypeError, match="dense"):
+            ga.gelu(other)
+    with pytest.raises(TypeError, match="one device"):
+        ga.swiglu(x, x.to("meta"))

@@ -18,7 +18,7 @@ from gpuact.ops.declaration import Declaration, Definition, Params
 from gpuact.ops.parameters import REQUIRED
 from gpuact.runtime.backend import Array
 from gpuact.runtime.rule import DY, Input
-from gpuact.runtime.task import Pullback, Shortcut, Task, decline
+from gpuact.runtime.task import Pullback, Shortcut, Task, decline, shortcut_maker
 
 T = TypeVar("T")
 
@@ -56,6 +56,7 @@ class Op:
     _defaults: dict[str, Any]
     _params: dict[str, Any]
     _bound: dict[Any, tuple[Self, Any]]
+    _shortcuts: dict[type, Shortcut]
     _is_volatile: bool
 
     def __init__(
@@ -79,7 +80,7 @@ class Op:
             isinstance(v, Op) and v._is_volatile for v in params.values()
         )
         vars(self).update(declaration=declaration, name=name, __name__=name, _doc=doc, _defaults=defaults)
-        vars(self).update(_params=params, _bound={}, _is_volatile=is_volatile)
+        vars(self).update(_params=params, _bound={}, _shortcuts={}, _is_volatile=is_volatile)
         if params is defaults:
             vars(self)["__doc__"] = f"{name}{self.__signature__}\n\n{inspect.cleandoc(doc or '')}"
         return self
@@ -90,6 +91,10 @@ class Op:
         if inputs and type(inputs[0]) is ndarray:
             op = self._bound.get(_exactly(keywords, id), _UNSEEN)[0] if keywords else self
             if op is not None and (y := op._forward(inputs, out)) is not None:
+                return y
+        elif inputs and not (keywords or compiler()):
+            shortcut = self._shortcuts.get(type(inputs[0])) or self._shortcut_for(type(inputs[0]))
+            if (y := shortcut(inputs, out)) is not None:
                 return y
         return self._apply("forward", inputs, out, keywords)
 
@@ -198,6 +203,10 @@ class Op:
     @_lazy
     def _backward(self) -> Shortcut:
         return decline if self._is_volatile else self._task.shortcut("backward")
+
+    def _shortcut_for(self, kind: type) -> Shortcut:
+        has_one = shortcut_maker(kind) and not self._is_volatile
+        return self._shortcuts.setdefault(kind, self._task.shortcut("forward", kind) if has_one else decline)
 
     # Parameters
 

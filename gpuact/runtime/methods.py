@@ -116,8 +116,7 @@ class Pullback(Method):
         self._result, self._gradients = rule.result(*originals), _gradients(rule, originals)
         known = {k: view and Layout.like(view) for k, view in enumerate(originals)} | {RESULT: self._result}
         self._kept = [item if isinstance(item, Layout) else known[item] for item in keeps]
-        called: dict[Kept, str] = {k: spec.name for k, spec in enumerate(rule.inputs)}
-        names = [called.get(item, "the output") for item in keeps]
+        names = [rule.inputs[k].name if isinstance(k, int) and k != RESULT else "the output" for k in keeps]
         self.inputs = (*(Input(name, is_optional=True) for name in names), DY)
         self.places = len(self._gradients)
 

@@ -40,7 +40,7 @@ class Routine:
         self.shortcut = entry.Shortcut() if method.name in ("forward", "backward") else None
         self._programs: dict[Any, tuple[Program, Way | None]] = {}
         self._reaches: dict[Any, list[tuple[int, int, int, int]]] = {}
-        self._flat_launches: dict[Any, Launch | None] = {}
+        self.flat_launches: dict[Any, Launch | None] = {}
 
     def run(
         self, backend: Backend, numbers: np.ndarray, inputs: tuple[Array, ...], outs: tuple[Array, ...] = ()
@@ -159,11 +159,11 @@ class Routine:
         size: int,
     ) -> list[Array] | None:
         first = inputs[0]
-        if (launch := self._flat_launches.get((backend, first.dtype))) is None:
+        if (launch := self.flat_launches.get((backend, first.dtype))) is None:
             if (dtype := backend.view(first, 0).dtype) not in FLOATS:
                 return None
             launch = backend.flat(self.flat_recipe, dtype, len(inputs))  # type: ignore[arg-type]
-            self._flat_launches[backend, first.dtype] = launch
+            self.flat_launches[backend, first.dtype] = launch
         results = outs or [backend.empty_like(first) for _ in range(self.method.places)]
         buffers = backend.buffers((*inputs, *results))
         for k in range(len(inputs), len(inputs) + len(outs)):

@@ -68,7 +68,7 @@ class Rule(abc.ABC):
 
     def backward(self, plan: Plan, gradients: Sequence[View], *inputs_and_dy: Any, **_: Any) -> None:
         """Fill a gradient for each input that has one."""
-        raise NotImplementedError
+        raise NotImplementedError("this result cannot be differentiated; differentiate the op's own call")
 
     def value_and_grad(self, plan: Plan, y: View, gradient: View, *inputs: Any, **_: Any) -> None:
         """For a loss: the result, and the gradient of its sum for the first input."""

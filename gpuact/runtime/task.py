@@ -17,7 +17,10 @@ from gpuact.runtime.routine import Routine, routines
 from gpuact.runtime.rule import Rule
 
 Shortcut = Callable[[tuple[Any, ...], Any], Any]
-"""Takes the inputs, of which the first is an ndarray, and `out`. It gives the results, or None to decline."""
+"""Takes the inputs, of which the first has the type that it is for, and `out`.
+
+It gives the results, or None to decline.
+"""
 
 _ADAPTERS = {
     "torch.Tensor": "gpuact.interop.torch:apply",
@@ -25,6 +28,22 @@ _ADAPTERS = {
     "dask.array._array_expr._collection.Array": "gpuact.interop.dask:apply",
 }
 """By name, so that no framework is imported before one of its arrays arrives."""
+
+_SHORTCUTS = dict.fromkeys(("torch.Tensor", "torch.nn.parameter.Parameter"), "gpuact.interop.torch:shortcut")
+"""By the name of an exact type. Each takes a task and a method's name, and gives a `Shortcut`."""
+
+
+@functools.lru_cache(maxsize=256)
+def shortcut_maker(kind: type) -> Callable[[Task, str], Shortcut] | None:
+    if kind is ndarray:
+        return _compiled_shortcut
+    name = _SHORTCUTS.get(f"{kind.__module__}.{kind.__name__}")
+    return name and pkgutil.resolve_name(name)  # type: ignore[return-value]
+
+
+def _compiled_shortcut(task: Task, method: str) -> Shortcut:
+    jobs = task.routines[method].shortcut
+    return functools.partial(entry.shortcut(), jobs.table, task.numbers) if jobs else decline
 
 
 @functools.lru_cache(maxsize=256)
@@ -48,25 +67,24 @@ class Task:
         """With `params`, it is what the op of this name does when it has those."""
         self.name, self.rule, self.numbers = name, rule, np.array(numbers, np.float64)
         self.params, self.routines = params, routines(rule)
-        self._shortcuts: dict[str, Shortcut] = {}
+        self._shortcuts: dict[tuple[str, type], Shortcut] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Task, (self.name, self.rule, self.numbers.tolist())
 
-    def shortcut(self, method: str) -> Shortcut:
-        """The whole of a call on contiguous NumPy arrays, in compiled code. `run` supplies its jobs."""
-        if (found := self._shortcuts.get(method)) is None:
-            jobs = self.routines[method].shortcut
-            found = functools.partial(entry.shortcut(), jobs.table, self.numbers) if jobs else decline
-            self._shortcuts[method] = found
+    def shortcut(self, method: str, kind: type = ndarray) -> Shortcut:
+        """The whole of a call on contiguous arrays of that type. `run` supplies its jobs."""
+        if (found := self._shortcuts.get((method, kind))) is None:
+            make = shortcut_maker(kind)
+            found = self._shortcuts[method, kind] = make(self, method) if make else decline
         return found
 
     def call(self, method: str, values: tuple[Any, ...], out: Any = None) -> Any:
         """`values` has an item for each of the method's inputs."""
         routine = self.routines[method]
-        if routine.shortcut and type(values[0]) is ndarray:
+        if routine.shortcut:
             present = routine.method.present(values) if routine.method.has_options else values
-            if (results := self.shortcut(method)(present, out)) is not None:
+            if (results := self.shortcut(method, type(values[0]))(present, out)) is not None:
                 return results
         return self.run(routine, values, out)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from gpuact.interop.torch import direct, layouts
 from gpuact.interop.torch.backend import Tensors
-from gpuact.runtime import arguments, methods
+from gpuact.kernels.views import View
+from gpuact.runtime import arguments, methods, overlap
 from gpuact.runtime.host import HOST
 from gpuact.runtime.program import Layout
 from gpuact.runtime.routine import Routine
@@ -60,20 +62,31 @@ def _require_usable(name: str, x: Any, device: torch.device, is_written: bool) -
             )
 
 
-def write(results: list[Any], outs: Sequence[Any]) -> None:
+def write(results: Sequence[Any], outs: Sequence[Any]) -> None:
     """Copy each result to its place, if any. `copy_` knows the rules for leaves, views and wrappers."""
     places = [(k, out) for k, out in enumerate(outs) if out is not None]
     for k, out in places:
-        view = layouts.view_of(out) if isinstance(out, Tensor) else HOST.view(out, 0)
-        layout = None if results[k] is None else Layout.like(layouts.view_of(results[k]))
-        methods.require_place(
-            "out" if len(outs) == 1 else f"out[{k}]",
-            layouts.example_of(view),
-            layout and layouts.example_of(layout),
-        )
+        layout = None if results[k] is None else Layout.like(_view_of(results[k]))
+        methods.require_place("out" if len(outs) == 1 else f"out[{k}]", _view_of(out), layout)
+    if any(_overlap(a, b) for (_, a), (_, b) in itertools.combinations(places, 2)):
+        raise ValueError("two arrays in out overlap; give each result its own memory")
     for k, out in places:
         if isinstance(out, Tensor):
             out.copy_(results[k])
         else:
             bits = results[k].view(getattr(torch, f"int{8 * out.itemsize}")).numpy()
             out[...] = bits.view(out.dtype.newbyteorder("="))
+
+
+def _view_of(x: Any) -> View:
+    return View(*layouts.example_of(layouts.view_of(x))) if isinstance(x, Tensor) else HOST.view(x, 0)
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        start, end = (x.data_ptr() if isinstance(x, Tensor) else HOST.address(x) for x in (a, b))
+    elif torch._C._is_alias_of(a, b):  # they may have no addresses
+        start, end = (int(x.storage_offset()) * x.itemsize for x in (a, b))
+    else:
+        return False
+    return overlap.overlaps(_view_of(a), _view_of(b), end - start)

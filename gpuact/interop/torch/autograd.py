@@ -6,9 +6,8 @@ them the wrapper around `torch.autograd.Function.apply`, which costs as much as 
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,88 +24,90 @@ from gpuact.interop.torch.text import task_of
 from gpuact.ops.elementwise import Elementwise
 from gpuact.runtime.program import Layout
 from gpuact.runtime.routine import Routine
-from gpuact.runtime.rule import RESULT
+from gpuact.runtime.rule import RESULT, Kept
 from gpuact.runtime.task import Task
 
 
-class _Recorded(_SingleLevelFunction):
-    """The inputs come first among the arguments. A subclass's `forward` calls `_keep`."""
+class GpuactOp(_SingleLevelFunction):
+    """Records a result that has been worked out already. The last argument is for `attach` to fill."""
+
+    @staticmethod
+    def forward(context: Any, *arguments: Any) -> Tensor:
+        context.way, y, kept = arguments[-1]
+        context.save_for_backward(*kept)
+        if y is arguments[0]:
+            context.mark_dirty(y)
+        return y
 
     @staticmethod
     def backward(context: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(_Recorded.backward)(context, dy)
-        task, routine, saved, wanted = (
-            context.task,
-            context.routine,
-            context.saved_tensors,
-            context.needs_input_grad,
-        )
-        arguments = (*saved[: len(routine.method.inputs) - 1], dy)
-        if dy is None:
-            gradients = []
-        elif not torch.is_grad_enabled() and direct.are_plain(arguments):
-            gradients = direct.run(task, routine, arguments)[0]
-        elif not torch.is_grad_enabled() and _suit_kernels(arguments):
-            gradients = operators.call(task, routine, arguments)[0]
-        elif known := {
-            k: x for k, x in zip(context.sources, saved, strict=True) if not isinstance(k, Layout)
-        }:
-            gradients = derivatives.gradients(task, known, dy, wanted)
-        else:
-            gradients = derivatives.gradients_from_masks(task, routine, saved, dy)
+            return torch.compiler.disable(GpuactOp.backward)(context, dy)
+        wanted = context.needs_input_grad
+        gradients = () if dy is None else _gradients(*context.way, context.saved_tensors, dy, wanted)
         # The inputs that have a gradient come before those that have none.
         return *gradients, *[None] * (len(wanted) - len(gradients))
 
 
-def _keep(context: Any, task: Task, routine: Routine, inputs: Sequence[Any], kept: Sequence[Any]) -> None:
-    """`routine` is the way back, and takes `kept`. Higher derivatives also need the inputs that have none."""
-    sources = routine.method.keeps if routine.method.name == "pullback" else range(len(inputs))
-    if not task.rule.inputs[-1].has_gradient:
+def _gradients(
+    task: Task,
+    routine: Routine,
+    sources: Sequence[Kept],
+    saved: tuple[Any, ...],
+    dy: Tensor,
+    wanted: Sequence[bool],
+) -> Sequence[Tensor | None]:
+    if not torch.is_grad_enabled():
+        arguments = (*saved[: len(routine.method.inputs) - 1], dy)
+        if routine.flat_recipe and (quick := task.shortcut("backward", Tensor)(arguments, None)) is not None:
+            return quick if type(quick) is tuple else (quick,)
+        if direct.are_plain(arguments):
+            return direct.run(task, routine, arguments)[0]
+        if _suit_kernels(arguments):
+            return operators.call(task, routine, arguments)[0]
+    if known := {k: x for k, x in zip(sources, saved, strict=True) if not isinstance(k, Layout)}:
+        return derivatives.gradients(task, known, dy, wanted)
+    return derivatives.gradients_from_masks(task, routine, saved, dy)
+
+
+def keeps_inputs(task: Task) -> bool:
+    """Whether the way back is simply the `backward` method, whatever the layouts."""
+    return isinstance(task.rule, Elementwise) and not task.rule.formula.masks
+
+
+def record(task: Task, inputs: tuple[Any, ...], in_place: bool = False) -> Tensor:
+    """The forward call on plain tensors. `in_place` has it overwrite the first."""
+    if keeps_inputs(task):
+        (y,), _ = direct.run(task, task.routines["forward"], inputs)
+        return attach(task, task.routines["backward"], inputs, y, inputs)
+    (y, *kept), way = direct.run(task, task.routines["vjp"], inputs, inputs[:in_place])
+    return attach(task, way.routine, inputs, y, kept)  # type: ignore[union-attr]
+
+
+def attach(
+    task: Task,
+    routine: Routine,
+    inputs: Sequence[Any],
+    y: Tensor,
+    kept: Sequence[Any],
+    function: Any = GpuactOp,
+) -> Tensor:
+    """Make y the result of these inputs. `routine` is the way back, and takes `kept`."""
+    sources = getattr(routine.method, "keeps", None) or range(len(inputs))
+    if not task.rule.inputs[-1].has_gradient:  # higher derivatives need such inputs too
         further = [k for k, spec in enumerate(task.rule.inputs) if not spec.has_gradient and k not in sources]
         sources, kept = (*sources, *further), (*kept, *(inputs[k] for k in further))
-    context.task, context.routine, context.sources = task, routine, sources
-    context.set_materialize_grads(False)
-    context.save_for_backward(*kept)
+    return function.apply(*inputs, ((task, routine, sources), y, kept))
 
 
-class GpuactOp(_Recorded):
-    """On plain tensors. With `in_place`, the result overwrites the first input."""
+class GpuactOperator(GpuactOp):
+    """Inside the dispatcher, where inputs may have tangents."""
 
     @staticmethod
     def forward(context: Any, *arguments: Any) -> Tensor:
-        inputs, (task, in_place) = arguments[:-1], arguments[-1]
-        if isinstance(task.rule, Elementwise) and not task.rule.formula.masks:
-            (y,), _ = direct.run(task, task.routines["forward"], inputs)
-            _keep(context, task, task.routines["backward"], inputs, inputs)
-            return y
-        (y, *kept), way = direct.run(task, task.routines["vjp"], inputs, inputs[:in_place])
-        if in_place:
-            context.mark_dirty(y)
-        _keep(context, task, way.routine, inputs, kept)  # type: ignore[union-attr]
-        return y
-
-
-class GpuactOperator(_Recorded):
-    """Inside the dispatcher. `further` is filled with what the `vjp` operator gives beside its result."""
-
-    @staticmethod
-    def forward(context: Any, *arguments: Any) -> Tensor:
-        inputs, (task, modes, is_vjp, further) = arguments[:-1], arguments[-1]
-        pullback = operators.way_back(task.rule, layouts.views_of(inputs), inputs[0].device).routine
-        keeps = pullback.method.keeps
-        with _below_autograd(modes):
-            if is_vjp or (any(isinstance(item, Layout) for item in keeps) and _suit_kernels(inputs)):
-                (y, *kept), _ = operators.call(task, task.routines["vjp"], inputs)
-                further += [x for x, item in zip(kept, keeps, strict=True) if isinstance(item, Layout)]
-            else:
-                (y,), _ = operators.call(task, task.routines["forward"], inputs)
-                if RESULT in keeps:
-                    kept = [y if item == RESULT else inputs[item] for item in keeps]
-                else:
-                    pullback, kept = task.routines["backward"], inputs
-        _keep(context, task, pullback, inputs, kept)
-        context.save_for_forward(*inputs, y)
+        y = GpuactOp.forward(context, *arguments)
+        context.set_materialize_grads(False)
+        context.save_for_forward(*arguments[:-1], y)
         return y
 
     @staticmethod
@@ -114,7 +115,7 @@ class GpuactOperator(_Recorded):
         # Outer levels of torch.func must go on differentiating, and this one must not.
         with forward_ad._set_fwd_grad_enabled(True):
             *inputs, y = (x if x is None else forward_ad.unpack_dual(x).primal for x in context.saved_tensors)
-            return derivatives.tangent(context.task, dict(enumerate(inputs)) | {RESULT: y}, tangents[:-1])
+            return derivatives.tangent(context.way[0], dict(enumerate(inputs)) | {RESULT: y}, tangents[:-1])
 
 
 class Underivable(_SingleLevelFunction):
@@ -170,26 +171,29 @@ def _suit_kernels(values: Sequence[Any]) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def _below_autograd(modes: tuple[bool, bool]) -> Iterator[None]:
-    """Differentiation is off inside a function's `forward`, but outer levels of torch.func need it."""
-    reverse, forward = modes
-    with (
-        torch._C._AutoDispatchBelowAutograd(),
-        torch.set_grad_enabled(reverse),
-        forward_ad._set_fwd_grad_enabled(forward),
-    ):
-        yield
-
-
 def _differentiable(operator: Any, text: str, tensors: list[Tensor], *rest: Any) -> Any:
     if not _is_differentiated(tensors):
         with torch._C._AutoDispatchBelowAutograd():
             return operator(text, tensors, *rest)
-    task, further, is_vjp = task_of(text), [], operator is operators.VJP
-    modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    task = task_of(text)
+    inputs = operators.padded(task.rule.inputs, tensors)
+    views = layouts.views_of(inputs)
+    if operator is operators.VJP:
+        views = operators.outlined(*rest, [size for x in tensors for size in x.shape])
+    routine = operators.way_back(task.rule, views, inputs[0].device).routine
+    keeps, is_vjp = routine.method.keeps, operator is operators.VJP
+    has_further = any(isinstance(item, Layout) for item in keeps)
+    with torch._C._AutoDispatchBelowAutograd():
+        if is_vjp or (has_further and _suit_kernels(inputs)):
+            y, *further = operators.VJP(text, tensors, operators.outline_of(views))
+        else:
+            y, further = operators.FORWARD(text, tensors), []
+    if further or RESULT in keeps:
+        kept = operators.kept(keeps, inputs, y, further)
+    else:
+        routine, kept = task.routines["backward"], inputs
     with enable_single_level_autograd_function():
-        y = GpuactOperator.apply(*operators.padded(task.rule.inputs, tensors), (task, modes, is_vjp, further))
+        y = attach(task, routine, inputs, y, kept, GpuactOperator)
     return [y, *further] if is_vjp else y
 
 

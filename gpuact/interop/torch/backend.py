@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import math
+import mmap
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +21,12 @@ from gpuact.kernels.specs import Recipe
 from gpuact.kernels.views import Shape, View, dense_strides
 from gpuact.runtime.backend import Backend
 from gpuact.runtime.host import HOST
+
+_HUGE_BYTES = 4 * 1024 * 1024
+
+if sys.platform == "linux":
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class Tensors(Backend):
@@ -36,10 +46,14 @@ class Tensors(Backend):
             key += (None,) if x is None else (x.dtype, x.shape, x.stride())
         return key
 
-    address = staticmethod(Tensor.data_ptr)
+    def address(self, array: Tensor) -> int:
+        return array.data_ptr()
 
     def buffers(self, arrays: Sequence[Tensor | None]) -> tuple[int, ...]:
-        return tuple([0 if x is None else x.data_ptr() for x in arrays])
+        addresses: tuple[int, ...] = ()
+        for x in arrays:  # a comprehension would be one more call
+            addresses += (0 if x is None else x.data_ptr(),)
+        return addresses
 
     def planner(self, allocate: Allocate, launch: Callable[[Launch], None], misalignments: Shape) -> Planner:
         return HOST.planner(allocate, launch, misalignments)
@@ -63,7 +77,9 @@ class Tensors(Backend):
 
     def allocator(self, dtype: np.dtype, shape: Shape, order: Sequence[int]) -> Callable[[], Tensor]:
         strides, dtype = dense_strides(shape, order, 1), layouts.torch_dtype(dtype)
-        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
+        allocate = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
+        is_large = self.is_host and math.prod(shape) * dtype.itemsize >= _HUGE_BYTES
+        return (lambda: _on_huge_pages(allocate())) if is_large else allocate
 
     def flat_size(self, arrays: Sequence[Tensor | None]) -> int:
         first = arrays[0]
@@ -74,4 +90,14 @@ class Tensors(Backend):
                 return 0
         return first.numel()
 
-    empty_like = staticmethod(torch.empty_like)
+    def empty_like(self, array: Tensor) -> Tensor:
+        result = torch.empty_like(array)
+        return _on_huge_pages(result) if array.nbytes >= _HUGE_BYTES and self.is_host else result
+
+
+def _on_huge_pages(x: Tensor) -> Tensor:
+    """Ask for them, as NumPy does. Faulting in small pages takes several times as long as any activation."""
+    if sys.platform == "linux":
+        start = x.data_ptr() + -x.data_ptr() % mmap.PAGESIZE
+        _madvise(start, x.data_ptr() + x.nbytes - start, mmap.MADV_HUGEPAGE)
+    return x

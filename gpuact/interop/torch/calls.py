@@ -14,6 +14,7 @@ from torch._C._autograd import CreationMeta
 from gpuact.interop.torch import arguments, autograd, direct, layouts, operators
 from gpuact.interop.torch.tasks import derived
 from gpuact.ops.dense import Dense
+from gpuact.ops.elementwise import Elementwise
 from gpuact.ops.softmax import Softmax
 from gpuact.runtime.routine import Routine, Way
 from gpuact.runtime.task import Pullback, Task, answer_of
@@ -32,8 +33,8 @@ def apply(task: Task, routine: Routine, values: tuple[Any, ...], outs: tuple[Any
         raise RuntimeError("out= cannot join autograd, and a tensor here requires grad; use torch.no_grad()")
     if is_forward and type(task.rule) is Dense:
         return _dense(task, routine, inputs, outs, is_recorded)
-    if is_plain and is_recorded and is_forward and (not outs or _can_overwrite(task, routine, inputs, *outs)):
-        return autograd.GpuactOp.apply(*inputs, (task, bool(outs)))
+    if is_plain and is_recorded and is_forward and (not outs or _can_overwrite(task, inputs, *outs)):
+        return autograd.record(task, inputs, in_place=bool(outs))
     if is_plain and not (outs and is_recorded):
         results, way = _directly(task, routine, inputs, outs, is_recorded)
     else:
@@ -78,15 +79,14 @@ def _through_dispatcher(
     return results, way
 
 
-def _can_overwrite(task: Task, routine: Routine, inputs: tuple[Any, ...], x: Tensor) -> bool:
+def _can_overwrite(task: Task, inputs: tuple[Any, ...], x: Tensor) -> bool:
     """Whether no copy of x is needed, and autograd, which would object only after the write, allows it."""
     base = x if x._base is None else x._base
     if x is not inputs[0] or x.is_inference() or (base.is_leaf and base.requires_grad):
         return False
     if base is not x and torch._C._autograd._get_creation_meta(x) != CreationMeta.DEFAULT:
         return False
-    formula = getattr(task.rule, "formula", None)
-    return bool(formula.masks) if formula else isinstance(task.rule, Softmax)
+    return isinstance(task.rule, (Elementwise, Softmax)) and not autograd.keeps_inputs(task)
 
 
 def _dense(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import DispatchKey, DispatchKeySet, _is_torch_function_mode_enabled
 from torch.autograd import forward_ad, profiler
 from torch.utils._device import DeviceContext
 
@@ -28,15 +28,14 @@ _UNUSUAL_FOR_A_TENSOR = _all_but(
     "ADInplaceOrView",
 )
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
+_keys_of, _keys_of_thread = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
 
 
 def is_watched() -> bool:
     """Whether a mode, a tracer or a transform is active."""
-    if torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_FOR_A_THREAD:
+    if _keys_of_thread().raw_repr() & _UNUSUAL_FOR_A_THREAD:
         return True
-    return forward_ad._current_level >= 0 or (
-        torch._C._is_torch_function_mode_enabled() and _has_function_mode()
-    )
+    return forward_ad._current_level >= 0 or (_is_torch_function_mode_enabled() and _has_function_mode())
 
 
 def _has_function_mode() -> bool:
@@ -47,9 +46,7 @@ def _has_function_mode() -> bool:
 def are_plain(values: Sequence[object]) -> bool:
     """Whether each is None or a dense tensor whose memory holds its values, and nothing is watching."""
     for x in values:
-        if x is not None and (
-            type(x) not in _PLAIN_TYPES or torch._C._dispatch_keys(x).raw_repr() & _UNUSUAL_FOR_A_TENSOR
-        ):
+        if x is not None and (type(x) not in _PLAIN_TYPES or _keys_of(x).raw_repr() & _UNUSUAL_FOR_A_TENSOR):
             return False
     return not is_watched()
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuact.kernels.views import Shape, View, memory_order
+from gpuact.kernels.views import Shape, View
 from gpuact.runtime.program import Layout
 
 _UNKNOWN_SIZE = 4096
@@ -36,7 +36,11 @@ class _SymbolicView(View):
 
     @property
     def order(self) -> Shape:
-        return memory_order(tuple(map(_example, self.shape)), self.strides)
+        return View(*example_of(self)).order
+
+    @property
+    def is_in_c_order(self) -> bool:
+        return View(*example_of(self)).is_in_c_order
 
 
 def _example(size: int | torch.SymInt) -> int:

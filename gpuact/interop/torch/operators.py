@@ -20,7 +20,7 @@ from gpuact.kernels.views import View
 from gpuact.runtime import methods
 from gpuact.runtime.program import Layout
 from gpuact.runtime.routine import Routine, Way, pullback_routine
-from gpuact.runtime.rule import RESULT, Input, Rule
+from gpuact.runtime.rule import RESULT, Input, Kept, Rule
 from gpuact.runtime.task import Task
 
 LIBRARY = torch.library.Library("gpuact", "DEF")
@@ -34,7 +34,7 @@ def _define(name: str, schema: str) -> Any:
 FORWARD = _define("forward", "(str task, Tensor[] inputs) -> Tensor")
 
 VJP = _define("vjp", "(str task, Tensor[] inputs, str originals) -> Tensor[]")
-"""The result, and the further arrays that the pullback needs. `originals` is as `_outline` gives it."""
+"""The result, and the further arrays that the pullback needs. `originals` is as `outline_of` gives it."""
 
 PULLBACK = _define("pullback", "(str task, Tensor[] inputs, str originals, SymInt[] sizes) -> Tensor[]")
 
@@ -49,19 +49,25 @@ def call(task: Task, routine: Routine, inputs: Sequence[Tensor | None]) -> tuple
         return [FORWARD(text, tensors)], None
     if isinstance(method, methods.Pullback):
         sizes = [size for view in method.originals if view for size in view.shape]
-        results = PULLBACK(text, tensors, _outline(method.originals), sizes)
+        results = PULLBACK(text, tensors, outline_of(method.originals), sizes)
         return _spread(results, _gradient_inputs(task.rule, method.originals)), None
     if method.name == "backward":
         return _spread(METHOD(text, tensors, method.name), _gradient_inputs(task.rule, inputs)), None
     if method.name != "vjp":
         return METHOD(text, tensors, method.name), None
     views = layouts.views_of(inputs)
-    y, *further = VJP(text, tensors, _outline(views))
-    way, known = way_back(task.rule, views, y.device), dict(enumerate(inputs)) | {RESULT: y}
+    y, *further = VJP(text, tensors, outline_of(views))
+    way = way_back(task.rule, views, y.device)
+    return [y, *kept(way.routine.method.keeps, inputs, y, further)], way
+
+
+def kept(keeps: Sequence[Kept], inputs: Sequence[Any], y: Tensor, further: Sequence[Tensor]) -> list[Any]:
+    """What a pullback takes, from the inputs and the results of `VJP`."""
+    remaining = iter(further)
     return [
-        y,
-        *(further.pop(0) if isinstance(k, Layout) else known[k] for k in way.routine.method.keeps),
-    ], way
+        next(remaining) if isinstance(item, Layout) else y if item == RESULT else inputs[item]
+        for item in keeps
+    ]
 
 
 def way_back(rule: Rule, views: Sequence[View], device: torch.device) -> Way:
@@ -93,12 +99,12 @@ def _gradient_inputs(rule: Rule, inputs: Sequence[Any]) -> list[Any]:
     return [x for spec, x in zip(rule.inputs, inputs, strict=False) if spec.has_gradient]
 
 
-def _outline(views: Sequence[View | None]) -> str:
+def outline_of(views: Sequence[View | None]) -> str:
     """The dtypes and the orders of axes. Sizes travel apart from it, so that they can stay symbolic."""
     return json.dumps([view and (view.dtype.name, view.order) for view in views])  # type: ignore[union-attr]
 
 
-def _outlined(outline: str, sizes: Sequence[Any]) -> tuple[Any, ...]:
+def outlined(outline: str, sizes: Sequence[Any]) -> tuple[Any, ...]:
     remaining, views = iter(sizes), []
     for slot, item in enumerate(json.loads(outline)):
         dtype, order = item or (None, ())
@@ -132,10 +138,10 @@ def _vjp(run: Run, text: str, tensors: list[Tensor], outline: str) -> list[Tenso
         _in_order(x, tuple(order))
         for x, (_, order) in zip(tensors, present(json.loads(outline)), strict=True)
     ]
-    (y, *kept), way = run(task, task.routines["vjp"], padded(task.rule.inputs, inputs))
+    (y, *held), way = run(task, task.routines["vjp"], padded(task.rule.inputs, inputs))
     return [
         y,
-        *(x for x, item in zip(kept, way.routine.method.keeps, strict=True) if isinstance(item, Layout)),
+        *(x for x, item in zip(held, way.routine.method.keeps, strict=True) if isinstance(item, Layout)),
     ]
 
 
@@ -145,7 +151,7 @@ def _in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
 
 
 def _pullback(run: Run, text: str, tensors: list[Tensor], outline: str, sizes: list[Any]) -> list[Tensor]:
-    task, views, device = task_of(text), _outlined(outline, sizes), tensors[0].device
+    task, views, device = task_of(text), outlined(outline, sizes), tensors[0].device
     is_real = run is direct.run
     routine = (
         pullback_routine(task.rule, direct.backend_on(device), views)

@@ -14,6 +14,7 @@ from typing import Any
 
 from gpuact.interop.torch.tasks import COMPILED_OPS, Derived, Live, derived
 from gpuact.kernels.graph.graph import Graph
+from gpuact.kernels.graph.values import FUNCTIONS
 from gpuact.kernels.math.gradients import Formula
 from gpuact.ops import dense, elementwise, softmax
 from gpuact.ops.names import get
@@ -30,6 +31,9 @@ _CLASSES: dict[str, Any] = {
     )
 }
 """All that loading may construct."""
+
+_PLAIN_STEPS = "input", "constant", "truth", "both", "either", "invert", "fmod"
+_DETAILS = {"compare": ("<", "<=", ">", ">=", "=="), "library": ("floor", "ceil", "rint")}
 
 
 @functools.lru_cache(maxsize=512)
@@ -77,7 +81,8 @@ def _parsed(text: str) -> tuple[Task | str, list[Any]]:
         return str(description["live"]), steps
     if "params" in description:
         return _named(description).task(), steps
-    return Task(description["op"], _decoded(description["rule"]), description["numbers"]), steps
+    numbers = [float(number) for number in description["numbers"]]
+    return Task(description["op"], _decoded(description["rule"], len(numbers)), numbers), steps
 
 
 def _encoded(value: Any) -> Any:
@@ -95,10 +100,28 @@ def _encoded(value: Any) -> Any:
     return items if type(value) is tuple else {type(value).__name__: items}
 
 
-def _decoded(data: Any) -> Any:
+def _decoded(data: Any, numbers: int) -> Any:
     if isinstance(data, list):
-        return tuple(map(_decoded, data))
+        return tuple(_decoded(item, numbers) for item in data)
     if not isinstance(data, dict):
         return data
     ((name, fields),) = data.items()
-    return Dtypes[fields] if name == "Dtypes" else _CLASSES[name](*_decoded(fields))
+    if name not in _CLASSES:
+        raise ValueError(f"this is not an op that gpuact recorded: it holds a {name}")
+    value = Dtypes[fields] if name == "Dtypes" else _CLASSES[name](*_decoded(fields, numbers))
+    for step in value.steps if isinstance(value, Graph) else ():
+        if not _is_arithmetic(numbers, *step[:2]):
+            raise ValueError(f"this is not an op that gpuact recorded: it has the step {step}")
+    return value
+
+
+def _is_arithmetic(numbers: int, name: str, detail: Any) -> bool:
+    """Whether a step reads no memory but its own, and puts no text of its own into the kernel."""
+    if name == "number":
+        return detail[0] in range(numbers)
+    if name in _DETAILS:
+        return detail in _DETAILS[name]
+    function = FUNCTIONS.get(name)
+    return name in _PLAIN_STEPS or bool(
+        function and (function.body or (function.partials and detail is None))
+    )
