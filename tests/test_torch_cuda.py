@@ -1,4 +1,4 @@
-"""The backend for CUDA tensors. With no GPU it runs on CPU tensors, whose memory the emulator stands in front of."""
+"""The backend for CUDA tensors. With no GPU, the emulator runs its kernels on CPU tensors' memory."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""PyTorch tensors in recorded graphs: `torch.compile`, export, `make_fx`, `jit.trace`, and meta and fake tensors."""
+"""Recorded graphs: `torch.compile`, export, `make_fx` and `jit.trace`; and meta and fake tensors."""
 
 import io
 

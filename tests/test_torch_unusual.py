@@ -67,7 +67,7 @@ def test_freed_or_shrunk_storage_is_refused(device, view, left):
         lambda: torch.vmap(ga.gelu)(x),
         lambda: y.backward(sound),
     ):
-        with pytest.raises(RuntimeError, match="freed or shrunk|out of bounds for storage"):
+        with pytest.raises(RuntimeError, match=r"freed or shrunk|out of bounds for storage"):
             call()
 
 
@@ -109,7 +109,7 @@ def test_other_wrappers(device):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_wrapper_that_does_not_know_the_op_refuses():
     x = torch.ones(3)
-    with pytest.raises(TypeError, match="gpuact.forward"):
+    with pytest.raises(TypeError, match=r"gpuact\.forward"):
         ga.relu(torch.masked.masked_tensor(x, x > 0))
 
 

@@ -21,6 +21,9 @@ class Method(abc.ABC):
     name: str
     places = 1
     """How many results `out` has a place for."""
+    originals: Sequence[View] = ()
+    keeps: Sequence[Kept] = ()
+    """Of a pullback: the inputs of the forward call, and what that kept."""
 
     def __init__(self, rule: Rule) -> None:
         self.rule, self.inputs = rule, rule.inputs

@@ -19,7 +19,7 @@ from gpuact.runtime.program import Layout
 from gpuact.runtime.routine import Routine
 
 
-def gather(routine: Routine, values: Sequence[Any], outs: Sequence[Any]) -> tuple[Tensor | None, ...]:
+def gather(routine: Routine, values: Sequence[Any], outs: Sequence[Any]) -> tuple[Any, ...]:
     """The inputs as tensors. It checks the outs too, which may also be NumPy arrays beside CPU tensors."""
     specs, given = routine.method.inputs, (*values, *outs)
     device = direct.device_of(routine, [x if isinstance(x, Tensor) else None for x in given])

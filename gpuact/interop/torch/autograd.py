@@ -27,6 +27,9 @@ from gpuact.runtime.routine import Routine
 from gpuact.runtime.rule import RESULT, Kept
 from gpuact.runtime.task import Task
 
+_Way = tuple[Task, Routine, Sequence[Kept]]
+"""The task, the routine that is its way back, and where each saved tensor came from."""
+
 
 class GpuactOp(_SingleLevelFunction):
     """Records a result that has been worked out already. The last argument is for `attach` to fill."""
@@ -44,19 +47,15 @@ class GpuactOp(_SingleLevelFunction):
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(GpuactOp.backward)(context, dy)
         wanted = context.needs_input_grad
-        gradients = () if dy is None else _gradients(*context.way, context.saved_tensors, dy, wanted)
+        gradients = () if dy is None else _gradients(context.way, context.saved_tensors, dy, wanted)
         # The inputs that have a gradient come before those that have none.
         return *gradients, *[None] * (len(wanted) - len(gradients))
 
 
 def _gradients(
-    task: Task,
-    routine: Routine,
-    sources: Sequence[Kept],
-    saved: tuple[Any, ...],
-    dy: Tensor,
-    wanted: Sequence[bool],
+    way: _Way, saved: tuple[Any, ...], dy: Tensor, wanted: Sequence[bool]
 ) -> Sequence[Tensor | None]:
+    task, routine, sources = way
     if not torch.is_grad_enabled():
         arguments = (*saved[: len(routine.method.inputs) - 1], dy)
         if routine.flat_recipe and (quick := task.shortcut("backward", Tensor)(arguments, None)) is not None:
@@ -93,7 +92,7 @@ def attach(
     function: Any = GpuactOp,
 ) -> Tensor:
     """Make y the result of these inputs. `routine` is the way back, and takes `kept`."""
-    sources = getattr(routine.method, "keeps", None) or range(len(inputs))
+    sources = routine.method.keeps or range(len(inputs))
     if not task.rule.inputs[-1].has_gradient:  # higher derivatives need such inputs too
         further = [k for k, spec in enumerate(task.rule.inputs) if not spec.has_gradient and k not in sources]
         sources, kept = (*sources, *further), (*kept, *(inputs[k] for k in further))
@@ -171,30 +170,28 @@ def _suit_kernels(values: Sequence[Any]) -> bool:
     return True
 
 
-def _differentiable(operator: Any, text: str, tensors: list[Tensor], *rest: Any) -> Any:
+def _differentiable(operator: Any, text: str, tensors: list[Tensor], *outline: str) -> Any:
+    """The autograd kernel of `FORWARD`, and of `VJP`, which also has an outline."""
     if not _is_differentiated(tensors):
         with torch._C._AutoDispatchBelowAutograd():
-            return operator(text, tensors, *rest)
-    task = task_of(text)
+            return operator(text, tensors, *outline)
+    task, sizes = task_of(text), [size for x in tensors for size in x.shape]
     inputs = operators.padded(task.rule.inputs, tensors)
-    views = layouts.views_of(inputs)
-    if operator is operators.VJP:
-        views = operators.outlined(*rest, [size for x in tensors for size in x.shape])
-    routine = operators.way_back(task.rule, views, inputs[0].device).routine
-    keeps, is_vjp = routine.method.keeps, operator is operators.VJP
-    has_further = any(isinstance(item, Layout) for item in keeps)
+    views = operators.outlined(outline[0], sizes) if outline else layouts.views_of(inputs)
+    routine = operators.way_back(task.rule, views, tensors[0].device).routine
+    keeps = routine.method.keeps
     with torch._C._AutoDispatchBelowAutograd():
-        if is_vjp or (has_further and _suit_kernels(inputs)):
+        if outline or (any(isinstance(item, Layout) for item in keeps) and _suit_kernels(inputs)):
             y, *further = operators.VJP(text, tensors, operators.outline_of(views))
         else:
             y, further = operators.FORWARD(text, tensors), []
     if further or RESULT in keeps:
         kept = operators.kept(keeps, inputs, y, further)
     else:
-        routine, kept = task.routines["backward"], inputs
+        routine, kept = task.routines["backward"], list(inputs)
     with enable_single_level_autograd_function():
         y = attach(task, routine, inputs, y, kept, GpuactOperator)
-    return [y, *further] if is_vjp else y
+    return [y, *further] if outline else y
 
 
 def _underivable(operator: Any, text: str, tensors: list[Tensor], *rest: Any) -> list[Tensor]:

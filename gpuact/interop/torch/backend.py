@@ -81,7 +81,7 @@ class Tensors(Backend):
         is_large = self.is_host and math.prod(shape) * dtype.itemsize >= _HUGE_BYTES
         return (lambda: _on_huge_pages(allocate())) if is_large else allocate
 
-    def flat_size(self, arrays: Sequence[Tensor | None]) -> int:
+    def flat_size(self, arrays: Sequence[Any]) -> int:
         first = arrays[0]
         for x in arrays:
             if x is None or not x.is_contiguous():

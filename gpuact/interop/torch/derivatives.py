@@ -46,6 +46,7 @@ def gradients_from_masks(
     views = pullback.method.originals
     ones = masks[0].new_ones((), dtype=dy.dtype).expand(views[0].shape)
     slope = operators.call(task, pullback, (*masks, ones))[0][0]
+    assert isinstance(task.rule, Elementwise)
     return gradients_of(task.rule, views, [torch.where(slope == 0, 0, slope * dy)] * len(views))
 
 

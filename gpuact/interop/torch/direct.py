@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,11 +83,11 @@ def backend_on(device: torch.device) -> Tensors:
 
 def device_of(routine: Routine, tensors: Sequence[Tensor | None]) -> torch.device:
     """The one device of a method's inputs and outs."""
-    device = first = None
+    device: Any = None
     for k, x in enumerate(tensors):
         if x is None:
             continue
-        if first is None:
+        if device is None:
             device, first = x.device, k
         elif x.device != device:
             error = ValueError if x.device.type == device.type else TypeError

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +13,7 @@ from gpuact.kernels.views import View
 from gpuact.ops.elementwise import Elementwise, Halves
 
 
-def operands_of(
-    rule: Elementwise, views: Sequence[View], inputs: Sequence[Tensor | None]
-) -> list[Tensor | None]:
+def operands_of(rule: Elementwise, views: Sequence[View], inputs: Sequence[Any]) -> list[Any]:
     """`views` describe the inputs. Any further leading axes of an input stay in front of the result's."""
     shape, arranged = rule.operands(*views)
     if isinstance(halves := rule.arrangement, Halves):

@@ -88,7 +88,7 @@ def _spread(values: Sequence[Any], pattern: Sequence[Any]) -> list[Any]:
     return [None if item is None else next(remaining) for item in pattern]
 
 
-def padded(specs: Sequence[Input], tensors: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+def padded(specs: Sequence[Input], tensors: Sequence[Tensor]) -> tuple[Any, ...]:
     """An item for each of the inputs, of which at most one is optional."""
     if len(tensors) == len(specs):
         return tuple(tensors)
@@ -101,7 +101,7 @@ def _gradient_inputs(rule: Rule, inputs: Sequence[Any]) -> list[Any]:
 
 def outline_of(views: Sequence[View | None]) -> str:
     """The dtypes and the orders of axes. Sizes travel apart from it, so that they can stay symbolic."""
-    return json.dumps([view and (view.dtype.name, view.order) for view in views])  # type: ignore[union-attr]
+    return json.dumps([view and (view.dtype.name, view.order) for view in views])
 
 
 def outlined(outline: str, sizes: Sequence[Any]) -> tuple[Any, ...]:
