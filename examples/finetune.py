@@ -2,15 +2,15 @@
 
 pip install torch transformers
 python examples/finetune.py
-python examples/finetune.py --steps 2 --batch 1    # a quick look
+python examples/finetune.py --steps 2 --batch 1 --length 32    # a quick look
 """
 
 import argparse
-import multiprocessing
 import resource
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pydoc_data.topics import topics
 
 import torch
@@ -65,8 +65,10 @@ def main():
         parser.error("--steps must be at least 2")
 
     # Each run has a process of its own, so that its peak memory is its own.
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        runs = {name: pool.apply(finetune, (options, name == "gpuact")) for name in ("stock", "gpuact")}
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        runs = {
+            name: pool.submit(finetune, options, name == "gpuact").result() for name in ("stock", "gpuact")
+        }
 
     tokens = options.batch * options.length
     print(f"\n{options.model}, {options.steps} steps of {tokens} tokens, on {options.device}")
