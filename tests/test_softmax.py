@@ -227,6 +227,10 @@ def test_where_broadcasts(shape):
     assert_every_method_matches(CPU, ga.softmax, normal((3, 5, 70)), random_mask(shape))
 
 
+def test_a_gap_that_fits_only_when_scaled():
+    np.testing.assert_allclose(ga.log_softmax(np.float32([3e38, -3e38]), scale=1e-3), [0, -6e35], rtol=1e-6)
+
+
 def test_causal_aligns_the_last_query_with_the_last_key():
     third = np.float32(1 / 3)
     assert_equal(ga.softmax(np.zeros((2, 3), np.float32), causal=True), [[0.5, 0.5, 0], [third] * 3])

@@ -133,8 +133,10 @@ def softmax_from_output(y: Value, dy: Value, scale: Real) -> Value:
 @function()
 def log_probability(x: Value, high: Value, low: Value, scale: Value) -> Value:
     """scale·(x − high) − low, rounded once."""
-    if x.machine.stored_bits == 16 or known(scale) != 1:
-        return fma(scale, gap(x, high), -low)
+    if known(scale) != 1:  # in halves, the gap cannot overflow before a small scale shrinks it
+        return fma(2 * scale, gap(0.5 * x, 0.5 * high), -low)
+    if x.machine.stored_bits == 16:
+        return gap(x, high) - low
     lost = _lost(x, high)
     return gap(x, high) - (low - where(is_nan(lost), 0, lost))
 
