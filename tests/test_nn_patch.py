@@ -501,14 +501,14 @@ def test_a_patched_module_compiles_and_exports(name, device):
     torch.testing.assert_close(program.module()(x), stock(x))
 
 
-def test_compiled_code_notices_a_new_setting():
+def test_compiled_code_follows_a_new_setting_as_the_stock_module_does():
     stock, patched, _ = twins(MLP(nn.ELU()))
     x = inputs()
     torch.compiler.reset()
-    compiled = torch.compile(patched, fullgraph=True, backend="eager")
+    ours, theirs = (torch.compile(module, fullgraph=True, backend="eager") for module in (patched, stock))
     for alpha in (1.0, 3.0):
         stock.act.alpha = patched.act.alpha = alpha
-        torch.testing.assert_close(compiled(x), stock(x))
+        torch.testing.assert_close(ours(x), theirs(x))
 
 
 @pytest.mark.parametrize("documented", [Activation, patch])

@@ -276,8 +276,8 @@ def test_copies_stay_patched_until_unpatched(activation):
         assert b"gpuact" not in pickle.dumps(twin)
 
 
-@pytest.mark.parametrize("activation", ["gelu_pytorch_tanh", "gelu_python"])
-def test_a_model_compiles_whole(activation, device):
+@pytest.mark.parametrize(("activation", "dynamic"), [("gelu_pytorch_tanh", False), ("gelu_python", True)])
+def test_a_model_compiles_whole(activation, dynamic, device):
     stock, patched, _ = twins(tiny("llama", device, num_hidden_layers=1, hidden_act=activation))
     graphs = []
 
@@ -286,7 +286,9 @@ def test_a_model_compiles_whole(activation, device):
         return make_boxed_func(graph)
 
     torch.compiler.reset()
-    compiled = torch.compile(patched, fullgraph=True, backend=aot_autograd(fw_compiler=record))
+    compiled = torch.compile(
+        patched, fullgraph=True, dynamic=dynamic, backend=aot_autograd(fw_compiler=record)
+    )
     assert_trains_alike(compiled, stock, batch(device))
     assert len([node for node in graphs[0].graph.nodes if "gpuact" in str(node.target)]) == 2
 
