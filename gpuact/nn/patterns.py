@@ -38,6 +38,8 @@ class _End(NamedTuple):
 
 
 class _Search:
+    """The traced forward of one module. Its inputs are the module and then the required arguments."""
+
     def __init__(self, module: torch.nn.Module) -> None:
         self.forward = inspect.getattr_static(type(module), "forward")
         self.names = required_parameters(self.forward)[1:]
@@ -57,9 +59,8 @@ class _Search:
         return None
 
     def _forward(self, steps: list[Step], assumptions: list[Attribute | Skipped]) -> Forward:
-        return Forward(
-            self.names, steps, [Attribute(type(self.module), "forward", self.forward), *assumptions]
-        )
+        same_code = Attribute(type(self.module), "forward", self.forward)
+        return Forward(self.names, steps, [same_code, *assumptions])
 
     def _as_activation(self) -> Forward:
         x, (*steps, result) = self.trace.inputs[1], self.trace.steps
@@ -96,12 +97,12 @@ class _Search:
         if gate is None or not isinstance(activator.op, ga.Activation):
             raise Unproven("its gate is not elementwise")
         inner = [s for s in self.trace.steps if s is not gate and _holds_expression(proof.values.get(s))]
+        # In `a.mul(b)`, looking the method up is a step too.
         method = [s for s in product.args[:1] if isinstance(s, Step) and s.function is getattr]
         replaced = [*inner, *method, product]
         self._require_private(replaced, up)
-        if not all(
-            user.function is returned or self._is_projection(user) for user in self.trace.users(product)
-        ):
+        users = self.trace.users(product)
+        if not all(user.function is returned or self._is_projection(user) for user in users):
             raise Unproven("its product does not go straight to a projection")
         first, second = _end(gate), _end(up)
         if first and second and first[:2] == second[:2] and first.which != second.which:
@@ -158,6 +159,5 @@ def _end(step: Step) -> _End | None:
 
 def _holds_expression(value: Any) -> bool:
     """Whether `value` is an expression, or a method of one."""
-    return isinstance(
-        value.args[0] if isinstance(value, functools.partial) and value.args else value, Expression
-    )
+    parts = value.args if isinstance(value, functools.partial) else [value]
+    return any(isinstance(part, Expression) for part in parts)
