@@ -29,14 +29,9 @@ def locate(variant: Variant) -> Any:
     return emit
 
 
-def _first_place(
-    builder: ir.IRBuilder, variant: Variant, addresses: Scalars, walk: Walk, thread: ir.Value
-) -> Scalars:
-    place = [
-        *indexing.locate(
-            builder, [I64(0), walk.size, walk.phase, *addresses], thread, walk.grid, variant.is_wide
-        )
-    ]
+def _first_place(target: Gpu, addresses: Scalars, walk: Walk, thread: ir.Value) -> list[ir.Value]:
+    builder, variant, origin = target.builder, target.variant, [I64(0), walk.size, walk.phase, *addresses]
+    place = [*indexing.locate(builder, origin, thread, walk.grid, variant.is_wide)]
     if variant.is_ragged:
         place[COLUMN] = builder.sub(place[COLUMN], builder.and_(place[PHASE], I64(variant.lanes - 1)))
     place[REMAINING] = builder.select(
@@ -50,10 +45,8 @@ def first_place(variant: Variant) -> Any:
 
     @instruction(returns=integers(ADDRESSES + len(variant.routes)))
     def emit(builder: ir.IRBuilder, addresses: Scalars, walk: Any, thread: ir.Value) -> Scalars:
-        place, target = (
-            [*_first_place(builder, variant, addresses, Walk(*walk), thread)],
-            Gpu(builder, variant, 1),
-        )
+        target = Gpu(builder, variant, 1)
+        place = _first_place(target, addresses, Walk(*walk), thread)
         for k, operand in enumerate(variant.spec.operands, ADDRESSES):
             place[k] = place[k] if operand.is_index else target.pinned(place[k])
         return place
@@ -71,7 +64,7 @@ def map_packs(variant: Variant, count: int, spacing: int) -> Any:
     ) -> None:
         target, walk, loaded = Gpu(builder, variant, variant.lanes), Walk(*walk), []
         for n in range(count):
-            place = _first_place(builder, variant, addresses, walk, builder.add(thread, I64(n * spacing)))
+            place = _first_place(target, addresses, walk, builder.add(thread, I64(n * spacing)))
             pack = Pack(target, place, walk)
             loaded.append((pack, {k: target.when(pack.is_live, lambda: pack.fetch(k)) for k in graph.inputs}))  # noqa: B023
         for pack, words in loaded:

@@ -1,8 +1,10 @@
-"""The `@cuda.jit` kernels. They take a raw address for each operand. `variant` explains their words."""
+"""The `@cuda.jit` kernels. They take a raw address for each operand. `variant.py` explains their terms."""
 
 from __future__ import annotations
 
 from typing import Any
+
+from numba import int64
 
 from . import intrinsics, stages
 from .intrinsics import advance
@@ -38,7 +40,7 @@ def summing(variant: Variant) -> Any:
         place = first_place(addresses, walk, thread)
         while step < walk.steps:  # Numba's `range` costs ten instructions a step
             sums, step = fold_pack(sums, advance(place, walk.hop, step), numbers, walk), step + 1
-        is_leader = (thread & (walk.team - 1) * walk.width == 0) & (thread < walk.threads)
+        is_leader = (thread & walk.members == 0) & (thread < walk.threads)
         store_sums(across_team(sums, walk.width, walk.team), place, walk, is_leader)
 
     return kernel
@@ -46,25 +48,16 @@ def summing(variant: Variant) -> Any:
 
 def finishing(variant: Variant) -> Any:
     """A team adds up the partial totals of one element. Blocks take the outputs in turn."""
-    locate, add_partial, merge = (
-        intrinsics.locate(variant),
-        intrinsics.add_partial(variant),
-        intrinsics.merge(variant),
-    )
-    across_team, store_output = intrinsics.across_team(variant), intrinsics.store_output(variant)
-    outputs, nothing = (
-        len(variant.spec.outputs),
-        (variant.spec.compute.type(variant.spec.recipe.combine.value),),
-    )
+    locate, add_partial = intrinsics.locate(variant), intrinsics.add_partial(variant)
+    merge, across_team = intrinsics.merge(variant), intrinsics.across_team(variant)
+    store_output, outputs = intrinsics.store_output(variant), len(variant.spec.outputs)
+    nothing = (variant.spec.compute.type(variant.spec.recipe.combine.value),)
 
     @cuda.jit
     def kernel(addresses: Any, numbers: Any, sums: tuple[Sum, ...]) -> None:
-        which, thread = (
-            cuda.blockIdx.x % outputs,
-            cuda.blockIdx.x // outputs * cuda.blockDim.x + cuda.threadIdx.x,
-        )
+        block, which = cuda.blockIdx.x // outputs, cuda.blockIdx.x % outputs
         job, total = sums[which], nothing
-        element, term = locate((0, 0), thread, job.grid)
+        element, term = locate((0, 0), block * cuda.blockDim.x + cuda.threadIdx.x, job.grid)
         source, target = locate((addresses[which], addresses[outputs + which]), element, job.kept)
         is_leader = (term == 0) & (element < job.elements)
         while (term < job.terms) & (element < job.elements):
@@ -89,8 +82,8 @@ def whole_rows(variant: Variant) -> Any:
     def kernel(addresses: Any, numbers: Any, walk: Walk) -> None:
         place = first_place(addresses, walk, cuda.grid(1))
         stash_packs(place, walk)
-        is_leader = cuda.threadIdx.x & (walk.team - 1) * walk.width == 0
-        summary = summarise(totals_of_held(place, numbers, walk), place, numbers, walk, is_leader)
+        totals = totals_of_held(place, numbers, walk)
+        summary = summarise(totals, place, numbers, walk, cuda.threadIdx.x & walk.members == 0)
         map_packs(summary, place, numbers, walk)
 
     return kernel
@@ -121,12 +114,11 @@ def merged_rows(variant: Variant) -> Any:
     @cuda.jit
     def kernel(addresses: Any, numbers: Any, walk: Walk, blocks: Any, parts: int) -> None:
         place = first_place(addresses[:-1], walk, cuda.grid(1))
-        share, first = locate((0, 0), cuda.blockIdx.x + 0, blocks)
-        own = first + cuda.threadIdx.x, first + parts, cuda.blockDim.x + 0
-        is_leader = (share == 0) & (cuda.threadIdx.x & (walk.team - 1) * walk.width == 0)
-        summary = summarise(
-            totals_of_parts(addresses[-1], own, numbers, walk), place, numbers, walk, is_leader
-        )
+        share, first = locate((0, 0), int64(cuda.blockIdx.x), blocks)
+        own = first + cuda.threadIdx.x, first + parts, int64(cuda.blockDim.x)
+        totals = totals_of_parts(addresses[-1], own, numbers, walk)
+        is_leader = (share == 0) & (cuda.threadIdx.x & walk.members == 0)
+        summary = summarise(totals, place, numbers, walk, is_leader)
         map_packs(summary, place, numbers, walk)
 
     return kernel

@@ -61,7 +61,11 @@ def _flatten(arguments: tuple[Any, ...], flat: list[int]) -> tuple[Any, ...]:
     if type(arguments) is tuple and arguments and type(arguments[0]) is int:
         flat += arguments
         return (0,) * len(arguments)
-    zeros = [(flat.append(item) or 0) if type(item) is int else _flatten(item, flat) for item in arguments]  # type: ignore[func-returns-value]
+    zeros: list[Any] = []
+    for item in arguments:
+        if type(item) is int:
+            flat.append(item)
+        zeros.append(0 if type(item) is int else _flatten(item, flat))
     return tuple.__new__(type(arguments), zeros)
 
 
@@ -97,7 +101,8 @@ def _load(
     example: tuple[Any, ...],
 ) -> tuple[Any, int]:
     """The kernel, and how many numbers it takes."""
-    count, compute, fixed = variant.spec.recipe.numbers, variant.spec.compute, []  # type: ignore[var-annotated]
+    count, compute = variant.spec.recipe.numbers, variant.spec.compute
+    fixed: list[int] = []
     arguments = (0,) * operands, (compute.type(0),) * count, *_flatten(example, fixed)
     ptx = compiler.ptx(name, variant, options, arguments, options[0] if options else variant.most_threads)
     entry, parameters = re.findall(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)", ptx)[0]

@@ -1,4 +1,4 @@
-"""A thread's accesses to one pack, in global and in shared memory."""
+"""A thread's accesses to one pack in global memory."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from llvmlite import ir
 
 from ..llvm.intrinsics import Scalars
 from ..llvm.target import I1, I8, I32, I64, Registers
-from ..specs import BIT, Dtype
-from .indexing import moved, positions
-from .target import SHARED, Gpu
-from .variant import ADDRESSES, COLUMN, REMAINING, WIDEST_ACCESS, Divisor, Route, Walk, slot_size, slots
+from ..specs import BIT
+from .indexing import positions
+from .target import Gpu
+from .variant import ADDRESSES, COLUMN, REMAINING, WIDEST_ACCESS, Divisor, Route, Walk
 
 
 class Pack:
@@ -50,6 +50,12 @@ class Pack:
         lanes = builder.sub(builder.shl(I32(1), self._stop), builder.shl(I32(1), self._first))
         return builder.icmp_unsigned("!=", builder.and_(lanes, I32(1 << lane)), I32(0))
 
+    def _nearest_live(self, lane: int) -> ir.Value:
+        """A lane outside the run reads this one, which needs no branch."""
+        if not self.is_ragged:
+            return I32(lane)
+        return self._most(self._least(I32(lane), self.builder.sub(self._stop, I32(1))), self._first)
+
     def masked(self, values: Sequence[Registers], nothing: ir.Value) -> Sequence[Registers]:
         """With `nothing` in the lanes that are not live."""
         if not self.is_ragged:
@@ -68,7 +74,7 @@ class Pack:
         offset = self.target.bitwise("mul", self.builder.sext(self.column, I64), itemsize)
         return self.builder.add(self.addresses[k], offset)
 
-    def _lane_address(self, k: int, lane: ir.Value, first: ir.Value | None = None) -> ir.Value:
+    def lane_address(self, k: int, lane: ir.Value, first: ir.Value | None = None) -> ir.Value:
         builder = self.builder
         if self.variant.routes[k] is Route.LANES:
             return builder.add(self.addresses[k], builder.sext(self._lane_offset(k, lane), I64))
@@ -77,9 +83,8 @@ class Pack:
 
     def _lane_offset(self, k: int, lane: ir.Value) -> ir.Value:
         builder, kind = self.builder, self.column.type
-        found = positions(
-            builder, builder.add(self.column, builder.zext(lane, kind)), self.run, self.variant.is_wide
-        )
+        column = builder.add(self.column, builder.zext(lane, kind))
+        found = positions(builder, column, self.run, self.variant.is_wide)
         strides = (builder.trunc(Divisor(*axis).strides[k], kind) for axis in self.run)
         return functools.reduce(builder.add, map(builder.mul, found, strides))
 
@@ -93,29 +98,21 @@ class Pack:
             for lane in range(self.target.parts)
         ]
 
-    def load(self, positions: Iterable[int]) -> dict[int, Registers]:
-        return {k: self.decode(k, self.fetch(k)) for k in positions}
+    def load(self, inputs: Iterable[int]) -> dict[int, Registers]:
+        return {k: self.decode(k, self.fetch(k)) for k in inputs}
 
     def fetch(self, k: int) -> Scalars:
         """An input's words, which a thread does not wait for until it uses them."""
         target, operand, route = self.target, self.variant.spec.operands[k], self.variant.routes[k]
-        dtype, kind, lanes = operand.dtype, target.word(operand.dtype), range(target.parts)
+        dtype, kind = operand.dtype, target.word(operand.dtype)
         if operand.is_index:
             return self._indices(k)
         if route is Route.SAME:
             return [target.load_element(dtype, self.addresses[k])]
 
         def by_lanes(_: object = None) -> Scalars:
-            # A lane outside the run reads its nearest neighbour inside, which needs no branch.
-            inside = [I32(lane) for lane in lanes]
-            if self.is_ragged:
-                inside = [
-                    self._most(self._least(lane, target.bitwise("sub", self._stop, 1)), self._first)
-                    for lane in inside
-                ]
-            return target.join(
-                [target.load_element(dtype, self._lane_address(k, lane)) for lane in inside], dtype
-            )
+            addresses = (self.lane_address(k, self._nearest_live(lane)) for lane in range(target.parts))
+            return target.join([target.load_element(dtype, address) for address in addresses], dtype)
 
         if route is Route.LANES:
             return by_lanes()
@@ -148,7 +145,7 @@ class Pack:
             first = None if route is Route.LANES else target.pinned(self.address(k))
             for lane, bits in enumerate(target.split(words, operand.dtype)):
                 with self.builder.if_then(self._lane_is_live(lane) if self.is_ragged else I1(1)):
-                    target.store_words(self._lane_address(k, I32(lane), first), [bits])
+                    target.store_words(self.lane_address(k, I32(lane), first), [bits])
             return []
 
         if operand.dtype is BIT:  # the planner gives each pack a byte of its own
@@ -163,71 +160,3 @@ class Pack:
     def store_all(self, results: Mapping[int, Registers]) -> None:
         for k, x in results.items():
             self.store(k, x)
-
-
-class HeldPack(Pack):
-    """The pack of one step, with room in shared memory. That room is one thread's, so it needs no barrier."""
-
-    def __init__(self, target: Gpu, place: Scalars, walk: Walk, step: ir.Value) -> None:
-        super().__init__(target, moved(target.builder, place, walk.hop, step), walk)
-        builder, self._size = self.builder, slot_size(self.variant)
-        self._slots, count = slots(self.variant)
-        self._slot_stride = target.bitwise("mul", target.special("ntid.x"), self._size)
-        own = builder.add(target.shared_memory(), target.bitwise("mul", target.special("tid.x"), self._size))
-        self._base = builder.add(own, builder.mul(step, target.bitwise("mul", self._slot_stride, count)))
-
-    def _places(self, key: int | None) -> Scalars:
-        return [
-            self.builder.add(self._base, self.target.bitwise("mul", self._slot_stride, n))
-            for n in self._slots[key]
-        ]
-
-    def _put(self, key: int | None, words: Scalars) -> Scalars:
-        places = self._places(key)
-        share = len(words) // len(places)
-        for n, place in enumerate(places):
-            self.target.store_words(place, words[n * share : (n + 1) * share], SHARED)
-        return []
-
-    def _get(self, key: int | None, dtype: Dtype) -> Scalars:
-        target, places = self.target, self._places(key)
-        kind = target.word(dtype)
-        count = 8 * target.parts * dtype.itemsize // kind.width // len(places)
-        return [word for place in places for word in target.load_words(place, kind, count, SHARED)]
-
-    def stash(self) -> None:
-        for k in self.variant.held:
-            self._stash(k)
-
-    def _stash(self, k: int) -> None:
-        target, route = self.target, self.variant.routes[k]
-        size = min(self._size, target.parts * self.variant.spec.operands[k].dtype.itemsize)
-
-        def by_registers(_: object = None) -> Scalars:
-            return self._put(k, Pack.fetch(self, k))
-
-        def directly() -> Scalars:
-            source = self.address(k) if route is Route.WHOLE else self._lane_address(k, I32(0))
-            for n, place in enumerate(self._places(k)):
-                target.start_copy(place, target.bitwise("add", source, n * size), size)
-            return []
-
-        is_one_access = route is Route.WHOLE or (target.parts == 1 and self.variant.is_aligned)
-        if not (target.has_ampere and is_one_access and size >= 4):
-            by_registers()
-        elif self.is_ragged:
-            target.when(self.is_whole, directly, by_registers)
-        else:
-            directly()
-
-    def fetch(self, k: int) -> Scalars:
-        return (
-            self._get(k, self.variant.spec.operands[k].dtype) if k in self.variant.held else super().fetch(k)
-        )
-
-    def remember(self, x: Registers) -> None:
-        self._put(None, self.target.encode_words(x, self.variant.spec.compute))
-
-    def recall(self) -> Registers:
-        compute = self.variant.spec.compute
-        return self.target.decode_words(self._get(None, compute), compute)

@@ -17,9 +17,11 @@ from ..llvm.lowering import lower
 from ..llvm.target import I32, Registers
 from ..specs import Operand
 from . import teams
-from .packs import HeldPack, Pack
+from .held import HeldPack
+from .packs import Pack
+from .shared import memo_graphs
 from .target import Gpu
-from .variant import Variant, Walk, memo_graphs
+from .variant import Variant, Walk
 
 
 def _program(variant: Variant) -> RowProgram:

@@ -9,8 +9,9 @@ from llvmlite import ir
 from ..graph.rows import Combine
 from ..llvm.intrinsics import Scalars
 from ..llvm.target import I1, I32, call, vector
+from .shared import cell_size
 from .target import SHARED, Gpu
-from .variant import WARP, cell_size
+from .variant import WARP
 
 _BUTTERFLY = 3
 

@@ -7,13 +7,10 @@ time, which is 16 bytes of the narrowest array. A *team* of threads shares a tot
 from __future__ import annotations
 
 import enum
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..graph.graph import Graph
-from ..graph.rows import keeping
-from ..specs import Dtype, Recipe, Spec
+from ..specs import Spec
 from ..views import Shape
 
 WARP = 32
@@ -80,43 +77,6 @@ class Variant(NamedTuple):
         return 1 if self.routes[position] is Route.SAME else self.lanes
 
 
-@functools.lru_cache(maxsize=256)
-def memo_graphs(recipe: Recipe) -> tuple[Graph, Graph] | None:
-    """The last stage, writing the remembered value, and the map, reading it after the summary."""
-    rows = recipe.rows
-    assert rows is not None
-    return keeping(rows.stages[-1].terms, recipe.map, rows.inputs + len(rows.summary.results))
-
-
-def cell_size(variant: Variant) -> int:
-    """Room for the totals that a warp shows to others: an odd number of accesses, which spreads the banks."""
-    return (-(-variant.totals_at_once * variant.spec.compute.itemsize // WIDEST_ACCESS) | 1) * WIDEST_ACCESS
-
-
-def slot_size(variant: Variant) -> int:
-    """A thread's shared memory comes in slots, which alternate with its neighbours' so that banks do too."""
-    return min(WIDEST_ACCESS, variant.lanes * variant.spec.compute.itemsize)
-
-
-@functools.lru_cache(maxsize=256)
-def slots(variant: Variant) -> tuple[dict[int | None, Sequence[int]], int]:
-    """A held pack's slots by input, with the memo's under None, and how many there are in all."""
-    spec, count = variant.spec, 0
-    found: dict[int | None, Sequence[int]] = {}
-
-    def needed(dtype: Dtype) -> int:
-        return -(-variant.lanes * dtype.itemsize // slot_size(variant))
-
-    for k in variant.held:
-        found[k] = range(count, count := count + needed(spec.operands[k].dtype))
-    if not (variant.has_memo and (graphs := memo_graphs(spec.recipe))):
-        return found, count
-    # The memo takes the place of inputs that the map no longer reads.
-    free = [n for k in variant.held if k not in graphs[1].inputs for n in found[k]]
-    memo = [*free, *range(count, count + needed(spec.compute))][: needed(spec.compute)]
-    return {**found, None: memo}, max(count, memo[-1] + 1)
-
-
 class Divisor(NamedTuple):
     """An axis. The multiplier and the shift divide by its length, since a true division is very slow."""
 
@@ -160,10 +120,12 @@ class Walk(NamedTuple):
     width: int
     """Teams that lie side by side in a warp. Their members take turns."""
     team: int
+    members: int
+    """The bits of a thread's index that tell a team's members apart. Its *leader* has none set."""
     exchange: int
     """Where in shared memory the warps of a team exchange totals."""
     size: int
-    """The first place's remaining elements."""
+    """The first place's remaining elements. It comes last, so that a launch can replace it."""
 
 
 class Sum(NamedTuple):

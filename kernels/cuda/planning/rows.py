@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ...plan import Axis
 from ...views import View, integer
-from ..variant import MOST_THREADS, Route, Variant, Walk, divisors, memo_graphs
+from ..shared import memo_graphs
+from ..variant import MOST_THREADS, Route, Variant, Walk, divisors
 from .operands import Operands
 from .runs import FEWEST_THREADS, Runs, Tiling
 from .schedule import Schedule, shared_bytes

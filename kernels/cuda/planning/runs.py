@@ -161,10 +161,8 @@ class Runs:
         if (j := self.transposed - len(self.inner)) < 0:
             return self._walk([Axis(self.packs, self._along(1)), *self._others()])
         side = 2 if self.lanes > 1 else 8
-        tiles, runs = (
-            Axis(-(-self.packs // side), self._along(side)),
-            Axis(self.outer[j].length, self._across(j)),
-        )
+        runs = Axis(self.outer[j].length, self._across(j))
+        tiles = Axis(-(-self.packs // side), self._along(side))
         return self._walk([Axis(side, self._along(1)), runs, tiles, *self._others(j)])
 
     def walk_teams(
@@ -186,8 +184,8 @@ class Runs:
     def _walk(self, grid: list[Axis], hop: Shape = (), tiling: Tiling = _ONE_PACK_EACH) -> Walk:
         threads = math.prod([length for length, _ in grid])
         is_wide, (width, team, steps, _) = self._is_wide(threads), tiling
-        places, run = divisors(grid, is_wide), divisors(self.inner, is_wide)
-        return Walk(threads, places, run, self.length, self.phase, hop, steps, width, team, 0, self.size)
+        layout = divisors(grid, is_wide), divisors(self.inner, is_wide), self.length, self.phase
+        return Walk(threads, *layout, hop, steps, width, team, (team - 1) * width, 0, self.size)
 
     # The strides of a place
 

@@ -12,7 +12,8 @@ from ...plan import Allocate, Launch
 from ...views import Shape, View, dense_strides
 from ..driver import Device
 from ..launch import Kernel
-from ..variant import WARP, Variant, Walk, cell_size, slot_size, slots
+from ..shared import cell_size, slot_size, slots
+from ..variant import WARP, Variant, Walk
 from .runs import Tiling
 
 
@@ -30,10 +31,8 @@ class Schedule(NamedTuple):
         self, name: str, variant: Variant, views: Sequence[View], walk: Walk, tiling: Tiling, *arguments: Any
     ) -> None:
         walk = walk._replace(exchange=_held_bytes(variant, tiling))
-        kernel, blocks = (
-            Kernel(self.device, name, variant, (), views, walk, *arguments),
-            -(-walk.threads // tiling.threads),
-        )
+        kernel = Kernel(self.device, name, variant, (), views, walk, *arguments)
+        blocks = -(-walk.threads // tiling.threads)
         self.launch(kernel.launcher(blocks, tiling.threads, walk.exchange + _exchange_bytes(variant, tiling)))
 
 

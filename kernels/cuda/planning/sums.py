@@ -10,7 +10,8 @@ from ...plan import Axis, merged_axes
 from ...specs import Operand, Recipe, Spec
 from ...views import View
 from ..launch import Kernel
-from ..variant import MOST_THREADS, NARROW_LIMIT, WARP, Sum, Variant, cell_size, divisors
+from ..shared import cell_size
+from ..variant import MOST_THREADS, NARROW_LIMIT, WARP, Sum, Variant, divisors
 from .operands import LONG_RUN, Operands
 from .runs import Runs, power_of_two
 from .schedule import Schedule

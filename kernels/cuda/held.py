@@ -1,0 +1,82 @@
+"""A pack's accesses to shared memory."""
+
+from __future__ import annotations
+
+from llvmlite import ir
+
+from ..llvm.intrinsics import Scalars
+from ..llvm.target import I32, Registers
+from ..specs import Dtype
+from .indexing import moved
+from .packs import Pack
+from .shared import slot_size, slots
+from .target import SHARED, Gpu
+from .variant import Route, Walk
+
+
+class HeldPack(Pack):
+    """The pack of one step, with room in shared memory. That room is one thread's, so it needs no barrier."""
+
+    def __init__(self, target: Gpu, place: Scalars, walk: Walk, step: ir.Value) -> None:
+        super().__init__(target, moved(target.builder, place, walk.hop, step), walk)
+        builder, self._size = self.builder, slot_size(self.variant)
+        self._slots, count = slots(self.variant)
+        self._slot_stride = target.bitwise("mul", target.special("ntid.x"), self._size)
+        own = builder.add(target.shared_memory(), target.bitwise("mul", target.special("tid.x"), self._size))
+        self._base = builder.add(own, builder.mul(step, target.bitwise("mul", self._slot_stride, count)))
+
+    def _places(self, key: int | None) -> Scalars:
+        return [
+            self.builder.add(self._base, self.target.bitwise("mul", self._slot_stride, n))
+            for n in self._slots[key]
+        ]
+
+    def _put(self, key: int | None, words: Scalars) -> Scalars:
+        places = self._places(key)
+        share = len(words) // len(places)
+        for n, place in enumerate(places):
+            self.target.store_words(place, words[n * share : (n + 1) * share], SHARED)
+        return []
+
+    def _get(self, key: int | None, dtype: Dtype) -> Scalars:
+        target, places = self.target, self._places(key)
+        kind = target.word(dtype)
+        count = 8 * target.parts * dtype.itemsize // kind.width // len(places)
+        return [word for place in places for word in target.load_words(place, kind, count, SHARED)]
+
+    def stash(self) -> None:
+        for k in self.variant.held:
+            self._stash(k)
+
+    def _stash(self, k: int) -> None:
+        target, route = self.target, self.variant.routes[k]
+        size = min(self._size, target.parts * self.variant.spec.operands[k].dtype.itemsize)
+
+        def by_registers(_: object = None) -> Scalars:
+            return self._put(k, Pack.fetch(self, k))
+
+        def directly() -> Scalars:
+            source = self.address(k) if route is Route.WHOLE else self.lane_address(k, I32(0))
+            for n, place in enumerate(self._places(k)):
+                target.start_copy(place, target.bitwise("add", source, n * size), size)
+            return []
+
+        is_one_access = route is Route.WHOLE or (target.parts == 1 and self.variant.is_aligned)
+        if not (target.has_ampere and is_one_access and size >= 4):
+            by_registers()
+        elif self.is_ragged:
+            target.when(self.is_whole, directly, by_registers)
+        else:
+            directly()
+
+    def fetch(self, k: int) -> Scalars:
+        if k in self.variant.held:
+            return self._get(k, self.variant.spec.operands[k].dtype)
+        return super().fetch(k)
+
+    def remember(self, x: Registers) -> None:
+        self._put(None, self.target.encode_words(x, self.variant.spec.compute))
+
+    def recall(self) -> Registers:
+        compute = self.variant.spec.compute
+        return self.target.decode_words(self._get(None, compute), compute)
