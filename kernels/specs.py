@@ -128,7 +128,7 @@ class Operand(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _narrowest_float(operands: tuple[Operand, ...]) -> np.dtype:
     floats = [operand.dtype for operand in operands if is_float(operand.dtype)]
-    return min(floats, key=lambda dtype: dtype.itemsize)  # type: ignore[return-value]
+    return min(floats, key=lambda dtype: dtype.itemsize)
 
 
 class Spec(NamedTuple):

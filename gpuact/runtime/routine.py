@@ -50,16 +50,17 @@ class Routine:
         `outs` is empty, or has an array or None for each of the method's places.
         """
         arrays = inputs + outs
+        size = self.flat_recipe and backend is not HOST and backend.flat_size(arrays)
+        if (key := () if size else backend.key(arrays)) is None:
+            return None
         for out in outs:
-            if out is not None and backend.key((out,)) and backend.is_read_only(out):
+            if out is not None and backend.is_read_only(out):
                 raise ValueError(
                     f"{self._out_name(inputs, outs, out)} is read-only; pass an array that can be written"
                 )
-        size = self.flat_recipe and backend is not HOST and backend.flat_size(arrays)
         if size and (results := backend.as_current(self._run_flat, backend, numbers, inputs, outs, size)):
             return results, None
-        if (key := backend.key(arrays)) is None:
-            return None
+        key = key or backend.key(arrays) or ()
         if outs:
             key += (self._distances(backend, key, arrays, len(inputs)),)
         if (found := self._programs.get(key)) is None:

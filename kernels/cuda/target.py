@@ -161,7 +161,7 @@ class Gpu(Target):
         return self.decode_words([self.load_element(operand.dtype, address)], operand.dtype)
 
     def store(self, operand: Operand, address: ir.Value, x: Registers) -> None:
-        self.store_words(address, [self.encode(x[0], operand.dtype)])  # type: ignore[arg-type]
+        self.store_words(address, [self.encode(x[0], operand.dtype)])
 
     def load_element(self, dtype: Dtype, address: ir.Value) -> ir.Value:
         if dtype is not BIT:

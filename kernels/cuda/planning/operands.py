@@ -42,7 +42,7 @@ class Operands(NamedTuple):
     ) -> Operands:
         views, residue = inputs + outputs, dict(enumerate(residues)).get
         read, written, itemsize, lanes = _described(len(inputs), *[view.dtype for view in views])
-        starts = [v.offset if v.dtype is BIT else v.offset + residue(v.slot, 0) for v in views]  # type: ignore[arg-type]
+        starts = [v.offset if v.dtype is BIT else v.offset + residue(v.slot, 0) for v in views]
         large = [k for k, view in enumerate(views) if view.dtype is BIT or type(view.dtype) is not Virtual]
         for length, strides in axes:
             large = [k for k in large if strides[k] or length == 1]
