@@ -254,7 +254,8 @@ def _loss(task: Task, values: Sequence[Any]) -> Any:
 
 
 def _loss_gradient(task: Task, values: Sequence[Any]) -> Any:
-    is_per_row = task.rule.reduction == "none" and not isinstance(values[-1], (int, float))  # type: ignore[attr-defined]
+    is_one_number = arguments.is_plain_data(values[-1]) and not _shape(values[-1])
+    is_per_row = task.rule == _reducing(task, "none").rule and not is_one_number
     summing = task if is_per_row else _reducing(task, "sum")
     (*arrays, dy), layouts = _checked(summing, "backward", values)
     dy = _averaged(task.rule, dy, *arrays[1:]).astype(dy.dtype)

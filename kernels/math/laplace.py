@@ -26,7 +26,7 @@ def laplace(x: Value) -> Curve:
     >>> ga.get("laplace")([0.707107])
     array([0.5])
     """
-    # Near 0, Φ would magnify the rounding of x − 0.707107 sixfold, so both results start from their size at 0.
+    # Near 0, Φ would magnify the rounding of x − 0.707107 sixfold, so both results start from x = 0.
     near, held, rate = coefficients.LAPLACE_NEAR, clip(x, -100, 100), LOG2_E / _DEVIATION**2
     growth = exp2_of_product(x, polynomial(x, coefficients.LAPLACE_LOG2))
     value = where(abs(x) < near, coefficients.LAPLACE_AT_ZERO * growth, _plain_laplace(x))
