@@ -125,7 +125,7 @@ class Cpu(Target):
         name = f"llvm.{detail}.{_suffix(kind)}"
         if detail not in ("sin", "cos", "pow"):
             return call(self.builder, name, kind, *arguments)
-        # These become a call for each lane. Written out at every use, a long formula takes minutes to compile.
+        # These become a call for each lane. Inlined at every use, a long formula takes minutes to compile.
         if (function := module.globals.get(f"each.{name}")) is None:
             function = ir.Function(module, ir.FunctionType(kind, [kind] * len(arguments)), f"each.{name}")
             function.linkage = "internal"
