@@ -72,7 +72,7 @@ def test_two_ranks(tmp_path):
         )
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        assert list(pool.map(rank, range(2))) == ["agreed"] * 2
+        assert [output.split()[-1] for output in pool.map(rank, range(2))] == ["agreed"] * 2
 
 
 if __name__ == "__main__":

@@ -1,11 +1,15 @@
 """Recorded graphs: `torch.compile`, export, `make_fx` and `jit.trace`; and meta and fake tensors."""
 
+import contextlib
 import io
 
 import numpy as np
 import pytest
+from scipy import special
 
 import gpuact as ga
+from gpuact.kernels.graph.values import UFUNCS
+from tests.op_table import ROWS
 from tests.processes import run_script
 from tests.tensors import (
     USES,
@@ -16,6 +20,7 @@ from tests.tensors import (
     each_use,
     quiet_pytorch,
     snake,
+    telu,
     tensor,
     torch,
     value_and_gradients,
@@ -25,6 +30,8 @@ from torch._dynamo.testing import CompileCounterWithBackend  # isort: skip
 from torch._subclasses import FakeTensorMode  # isort: skip
 from torch.fx.experimental.proxy_tensor import make_fx  # isort: skip
 from torch.utils._python_dispatch import TorchDispatchMode  # isort: skip
+
+from gpuact.interop.torch.text import task_of, text_of  # isort: skip
 
 pytestmark = quiet_pytorch
 
@@ -185,7 +192,7 @@ def test_a_saved_program_trains_in_another_process(tmp_path):
     torch.export.save(program, tmp_path / "model.pt2")
     run_script(f"""
         import warnings; warnings.simplefilter("ignore")
-        import torch, gpuact.interop.torch
+        import torch, gpuact.nn
         model = torch.export.load({str(tmp_path / "model.pt2")!r}).module()
         model(-torch.ones(4, 4).double()).backward()
         torch.save({{name: p.grad for name, p in model.named_parameters()}}, {str(tmp_path / "gradients")!r})
@@ -223,6 +230,23 @@ def test_a_recorded_formula_is_only_arithmetic(old, new):
         torch.ops.gpuact.forward(text.replace(old, new), [x])
 
 
+def test_every_formula_survives_as_text():
+    def formula_of(name):
+        ufunc = getattr(np, name, None) or getattr(special, name)
+        is_logical = name.startswith(("bitwise", "invert"))
+        return ga.activation(lambda x: ufunc(*(x > k if is_logical else x + k for k in range(ufunc.nin))))
+
+    ops = [*map(formula_of, UFUNCS), *(row.op for row in ROWS)]
+    ops += [ga.get(name) for name in ("gelu_10", "laplace", "sqrtsoftplus")]
+    tasks = [form.task() for op in ops for form in (op, ga.grad(op), ga.grad(ga.grad(op)))]
+    for op in [*ops, ga.softmax]:
+        with contextlib.suppress(ValueError):
+            tasks.append(op.task_from_output)
+    for task in [*tasks, ga.dense.bind(activation=telu).task(), ga.glu.bind(activation=telu).task()]:
+        again = task_of(text_of(task))
+        assert (again.rule, again.numbers.tolist()) == (task.rule, task.numbers.tolist())
+
+
 @each_use
 def test_meta_and_fake_tensors(use):
     def layouts(*inputs):
@@ -241,5 +265,5 @@ def test_fake_tensors_get_the_same_checks():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_onnx_export_is_an_error_not_a_constant():
-    with pytest.raises(torch.onnx.errors.UnsupportedOperatorError, match="gpuact::forward"):
+    with pytest.raises(torch.onnx.errors.UnsupportedOperatorError, match="unrecognized namespace"):
         torch.onnx.export(Wrapped(ga.gelu), (torch.ones(3),), io.BytesIO(), dynamo=False)

@@ -1,10 +1,13 @@
 """Tensors whose memory is not simply their values, and what may stand beside a tensor."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import gpuact as ga
 from tests.arrays import bfloat16
+from tests.processes import run_script
 from tests.tensors import (
     F,
     assert_matches,
@@ -145,3 +148,27 @@ def test_nothing_is_written_if_any_place_is_refused():
 def test_a_bad_label_is_named():
     with pytest.raises(ValueError, match="labels holds 3"):
         ga.cross_entropy(tensor((2, 3), "cpu"), torch.tensor([0, 3]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts Linux's threads")
+def test_cpu_tensors_run_on_pytorchs_threads_except_after_a_fork():
+    script = """
+        import os, torch, warnings
+        warnings.simplefilter("ignore")
+        threads = lambda: len(os.listdir("/proc/self/task"))
+        x = np.linspace(-4, 4, 3 * 7 * 2**15, dtype=np.float32).reshape(21, -1)
+        ga.set_num_threads(1)
+        want = [op(x) for op in (ga.gelu, ga.softmax)]
+        def agrees():
+            return all(np.array_equal(op(torch.from_numpy(x)), y) for op, y in zip((ga.gelu, ga.softmax), want))
+        torch.set_num_threads(4)
+        assert agrees()
+        before = threads()
+        ga.set_num_threads(2)
+        assert agrees()
+        print(threads() - before)
+        if not os.fork():
+            os._exit(not agrees())
+        print(os.wait()[1])
+    """
+    assert run_script(script).split() == ["3", "0"]

@@ -16,7 +16,7 @@ import numpy as np
 from numba import types
 
 from ..views import Shape
-from . import compiler, threads
+from . import compiler, openmp, threads
 from .compiler import native
 from .memory import (
     acquire_gil,
@@ -95,7 +95,7 @@ def _run(job_address: int, numbers: int, buffers: int, ndarray: int, columns: in
             call.stretch = min(_MOST_STRETCH, (narrowest + shares - 1) // shares)
         call.tiles *= (narrowest + call.stretch - 1) // call.stretch
     state = release_gil() if work >= _HOLD_GIL_BELOW else 0
-    answer = threads.run(job.pool, call_address, work)
+    answer = openmp.run(job.openmp, job.pool, call_address, work)
     if state:
         acquire_gil(state)
     return answer

@@ -43,6 +43,12 @@ class CpuLaunch:
         while team := self._enter(self.job, numbers, buffers):
             threads.start(team)
 
+    def on(self, openmp: np.ndarray | None) -> CpuLaunch:
+        """Have it use the threads of that runtime, which must outlive it."""
+        address = 0 if openmp is None else openmp.__array_interface__["data"][0]
+        np.ndarray((), np.int64, self.job, offset(JOB, "openmp")).fill(address)
+        return self
+
     def job_for(self, slots: Sequence[int]) -> np.ndarray:
         """The job, for a call that has only the buffers of these slots."""
         job = self.job.copy()
@@ -62,9 +68,9 @@ def flat_job(recipe: Recipe, dtype: np.dtype, inputs: int, reach: Reach = Reach.
     return job
 
 
-def flat(recipe: Recipe, dtype: np.dtype, inputs: int) -> Launch:
+def flat(recipe: Recipe, dtype: np.dtype, inputs: int, openmp: np.ndarray | None = None) -> Launch:
     """Runs such a job. The buffers are followed by their size."""
-    launcher = functools.cache(lambda reach: CpuLaunch(flat_job(recipe, dtype, inputs, reach)))
+    launcher = functools.cache(lambda reach: CpuLaunch(flat_job(recipe, dtype, inputs, reach)).on(openmp))
     return lambda numbers, buffers: launcher(_reach(buffers[-1] * dtype.itemsize))(numbers, buffers)
 
 

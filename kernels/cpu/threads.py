@@ -55,6 +55,11 @@ def limit(pool: int) -> int:
 
 
 @native(no_cpython_wrapper=True)
+def team_for(pool: int, call: int, work: int) -> int:
+    return min(limit(pool), call_at(call).tiles, work // _WORK_PER_THREAD)
+
+
+@native(no_cpython_wrapper=True)
 def _work(pool: int, rank: int) -> None:
     call, team = load64(pool + _CALL), load64(pool + _TEAM)
     for turn in range(team):
@@ -70,7 +75,7 @@ def _work(pool: int, rank: int) -> None:
 def run(pool: int, call: int, work: int) -> int:
     """Run every tile and return 0, or run none and return how many threads to `start` first."""
     tiles = call_at(call).tiles
-    team = min(limit(pool), tiles, work // _WORK_PER_THREAD)
+    team = team_for(pool, call, work)
     if team > 1 and atomic_load(pool + _STATE + (team - 1) * _LINE) != _AWAKE:
         if atomic_add(pool + _SOLO_WORK, work) + work < _WORK_PER_WAKE:
             team = 1

@@ -30,6 +30,7 @@ JOB = record(
     kernel=np.int64,
     float_mode=np.int64,
     pool=np.int64,
+    openmp=np.int64,  # the runtime whose threads stand in for the pool's, or 0
     inputs=np.int64,
     operands=np.int64,
     axes=np.int64,

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gpuact.interop.torch import layouts
 from gpuact.kernels.cpu import launch as cpu_launch
+from gpuact.kernels.cpu import openmp
 from gpuact.kernels.plan import Allocate, Launch, Planner
 from gpuact.kernels.specs import Recipe
 from gpuact.kernels.views import Shape, View, dense_strides
@@ -27,6 +28,8 @@ _HUGE_BYTES = 4 * 1024 * 1024
 if sys.platform == "linux":
     _madvise = ctypes.CDLL(None).madvise
     _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+_openmp = functools.cache(lambda: openmp.runtime_of(torch._C.__file__))
 
 
 class Tensors(Backend):
@@ -56,10 +59,10 @@ class Tensors(Backend):
         return addresses
 
     def planner(self, allocate: Allocate, launch: Callable[[Launch], None], misalignments: Shape) -> Planner:
-        return HOST.planner(allocate, launch, misalignments)
+        return HOST.planner(allocate, lambda step: launch(step.on(_openmp())), misalignments)
 
     def flat(self, recipe: Recipe, dtype: np.dtype, inputs: int) -> Launch:
-        return cpu_launch.flat(recipe, dtype, inputs)
+        return cpu_launch.flat(recipe, dtype, inputs, _openmp())
 
     def matmul_type(self, dtype: np.dtype) -> np.dtype:
         return dtype
@@ -76,8 +79,8 @@ class Tensors(Backend):
         )
 
     def allocator(self, dtype: np.dtype, shape: Shape, order: Sequence[int]) -> Callable[[], Tensor]:
-        strides, dtype = dense_strides(shape, order, 1), layouts.torch_dtype(dtype)
-        allocate = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
+        like = torch.empty(0, dtype=layouts.torch_dtype(dtype), device=self.device)
+        allocate = functools.partial(like.new_empty_strided, shape, dense_strides(shape, order, 1))
         is_large = self.is_host and math.prod(shape) * dtype.itemsize >= _HUGE_BYTES
         return (lambda: _on_huge_pages(allocate())) if is_large else allocate
 

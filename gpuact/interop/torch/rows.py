@@ -24,9 +24,7 @@ class Jacobian(NamedTuple):
 
 def jacobian(task: Task, known: Mapping[int, Any]) -> Jacobian:
     if type(task.rule) not in _JACOBIANS:
-        raise NotImplementedError(
-            f"{task.name}.backward_from_output cannot be differentiated; use {task.name} itself"
-        )
+        raise NotImplementedError(f"this result cannot be differentiated; differentiate {task.name} itself")
     return _JACOBIANS[type(task.rule)](task.rule, known, *task.numbers.tolist())
 
 

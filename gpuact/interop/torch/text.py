@@ -32,7 +32,7 @@ _CLASSES: dict[str, Any] = {
 }
 """All that loading may construct."""
 
-_PLAIN_STEPS = "input", "constant", "truth", "both", "either", "invert", "fmod"
+_PLAIN_STEPS = "input", "constant", "truth", "both", "either", "invert", "fmod", "as_stored"
 _DETAILS = {"compare": ("<", "<=", ">", ">=", "=="), "library": ("floor", "ceil", "rint")}
 
 
