@@ -28,6 +28,7 @@ def launches(cuda, monkeypatch):
         return allocations[storage.data_ptr()].ptr + x.storage_offset() * x.itemsize
 
     monkeypatch.setattr(torch.Tensor, "data_ptr", address)
+    monkeypatch.setattr(torch.Tensor, "device", backend.device)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: STREAM + index, raising=False)
     monkeypatch.setattr(direct, "backend_on", lambda device: backend)
     with emulator.recording() as launches:

@@ -160,7 +160,7 @@ def test_cpu_tensors_run_on_pytorchs_threads_except_after_a_fork():
         ga.set_num_threads(1)
         want = [op(x) for op in (ga.gelu, ga.softmax)]
         def agrees():
-            return all(np.array_equal(op(torch.from_numpy(x)), y) for op, y in zip((ga.gelu, ga.softmax), want))
+            return np.array_equal([op(torch.from_numpy(x)).numpy() for op in (ga.gelu, ga.softmax)], want)
         torch.set_num_threads(4)
         assert agrees()
         before = threads()

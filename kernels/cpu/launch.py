@@ -71,7 +71,14 @@ def flat_job(recipe: Recipe, dtype: np.dtype, inputs: int, reach: Reach = Reach.
 def flat(recipe: Recipe, dtype: np.dtype, inputs: int, openmp: np.ndarray | None = None) -> Launch:
     """Runs such a job. The buffers are followed by their size."""
     launcher = functools.cache(lambda reach: CpuLaunch(flat_job(recipe, dtype, inputs, reach)).on(openmp))
-    return lambda numbers, buffers: launcher(_reach(buffers[-1] * dtype.itemsize))(numbers, buffers)
+    job, enter, far = launcher(Reach.NEAR).job, entry.by_address(), entry.FAR_BYTES // dtype.itemsize
+
+    def launch(numbers: np.ndarray, buffers: Sequence[Any]) -> None:
+        # Small calls are spared three calls in Python, unless there are threads to start.
+        if buffers[-1] >= far or enter(job, numbers, buffers):
+            launcher(_reach(buffers[-1] * dtype.itemsize))(numbers, buffers)
+
+    return launch
 
 
 def _kernel(loop: Loop, tile: tuple[int, int], reach: Reach) -> int:

@@ -56,7 +56,7 @@ def _require_usable(name: str, x: Any, device: torch.device, is_written: bool) -
             )
         if device.type != "cpu":
             raise TypeError(f"{name} is in host memory but a tensor is on {device}; move them to one device")
-        if is_written and (not x.flags.writeable or direct.is_watched()):
+        if is_written and (not x.flags.writeable or not direct.are_plain(())):
             raise ValueError(
                 f"{name} is a NumPy array that is read-only, or whose writing cannot be recorded"
             )

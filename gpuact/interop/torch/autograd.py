@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch._C._autograd import CreationMeta
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -22,6 +23,7 @@ from torch.autograd.function import _SingleLevelFunction
 from gpuact.interop.torch import derivatives, direct, layouts, operators
 from gpuact.interop.torch.text import task_of
 from gpuact.ops.elementwise import Elementwise
+from gpuact.ops.softmax import Softmax
 from gpuact.runtime.program import Layout
 from gpuact.runtime.routine import Routine
 from gpuact.runtime.rule import RESULT, Kept
@@ -72,6 +74,16 @@ def _gradients(
 def keeps_inputs(task: Task) -> bool:
     """Whether the way back is simply the `backward` method, whatever the layouts."""
     return isinstance(task.rule, Elementwise) and not task.rule.formula.masks
+
+
+def can_overwrite(task: Task, inputs: tuple[Any, ...], x: Any) -> bool:
+    """Whether no copy of x is needed, and autograd, which would object only after the write, allows it."""
+    if x is not inputs[0] or keeps_inputs(task) or not isinstance(task.rule, (Elementwise, Softmax)):
+        return False
+    base = x if x._base is None else x._base
+    if x.is_inference() or (base.is_leaf and base.requires_grad):
+        return False
+    return base is x or torch._C._autograd._get_creation_meta(x) == CreationMeta.DEFAULT
 
 
 def record(task: Task, inputs: tuple[Any, ...], in_place: bool = False) -> Tensor:

@@ -23,7 +23,8 @@ from gpuact.kernels.views import Shape, View, dense_strides
 from gpuact.runtime.backend import Backend
 from gpuact.runtime.host import HOST
 
-_HUGE_BYTES = 4 * 1024 * 1024
+HUGE_BYTES = 4 * 1024 * 1024
+"""From this size a result on the CPU asks for huge pages."""
 
 if sys.platform == "linux":
     _madvise = ctypes.CDLL(None).madvise
@@ -81,7 +82,7 @@ class Tensors(Backend):
     def allocator(self, dtype: np.dtype, shape: Shape, order: Sequence[int]) -> Callable[[], Tensor]:
         like = torch.empty(0, dtype=layouts.torch_dtype(dtype), device=self.device)
         allocate = functools.partial(like.new_empty_strided, shape, dense_strides(shape, order, 1))
-        is_large = self.is_host and math.prod(shape) * dtype.itemsize >= _HUGE_BYTES
+        is_large = self.is_host and math.prod(shape) * dtype.itemsize >= HUGE_BYTES
         return (lambda: _on_huge_pages(allocate())) if is_large else allocate
 
     def flat_size(self, arrays: Sequence[Any]) -> int:
@@ -95,7 +96,7 @@ class Tensors(Backend):
 
     def empty_like(self, array: Tensor) -> Tensor:
         result = torch.empty_like(array)
-        return _on_huge_pages(result) if array.nbytes >= _HUGE_BYTES and self.is_host else result
+        return _on_huge_pages(result) if array.nbytes >= HUGE_BYTES and self.is_host else result
 
 
 def _on_huge_pages(x: Tensor) -> Tensor:

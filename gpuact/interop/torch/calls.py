@@ -9,13 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._autograd import CreationMeta
 
 from gpuact.interop.torch import arguments, autograd, direct, layouts, operators
 from gpuact.interop.torch.tasks import derived
 from gpuact.ops.dense import Dense
-from gpuact.ops.elementwise import Elementwise
-from gpuact.ops.softmax import Softmax
 from gpuact.runtime.routine import Routine, Way
 from gpuact.runtime.task import Pullback, Task, answer_of
 
@@ -33,7 +30,7 @@ def apply(task: Task, routine: Routine, values: tuple[Any, ...], outs: tuple[Any
         raise RuntimeError("out= cannot join autograd, and a tensor here requires grad; use torch.no_grad()")
     if is_forward and type(task.rule) is Dense:
         return _dense(task, routine, inputs, outs, is_recorded)
-    if is_plain and is_recorded and is_forward and (not outs or _can_overwrite(task, inputs, *outs)):
+    if is_plain and is_recorded and is_forward and (not outs or autograd.can_overwrite(task, inputs, *outs)):
         return autograd.record(task, inputs, in_place=bool(outs))
     if is_plain and not (outs and is_recorded):
         results, way = _directly(task, routine, inputs, outs, is_recorded)
@@ -42,11 +39,9 @@ def apply(task: Task, routine: Routine, values: tuple[Any, ...], outs: tuple[Any
     kept = results[1:]
     for k, out in enumerate(outs):
         results[k] = results[k] if out is None else out
-    return (
-        (results[0], Pullback(task, way.routine, tuple(kept), way.nbytes))
-        if way
-        else answer_of(routine, results)
-    )
+    if way:
+        return results[0], Pullback(task, way.routine, tuple(kept), way.nbytes)
+    return answer_of(routine, results)
 
 
 def _directly(
@@ -79,16 +74,6 @@ def _through_dispatcher(
     return results, way
 
 
-def _can_overwrite(task: Task, inputs: tuple[Any, ...], x: Tensor) -> bool:
-    """Whether no copy of x is needed, and autograd, which would object only after the write, allows it."""
-    base = x if x._base is None else x._base
-    if x is not inputs[0] or x.is_inference() or (base.is_leaf and base.requires_grad):
-        return False
-    if base is not x and torch._C._autograd._get_creation_meta(x) != CreationMeta.DEFAULT:
-        return False
-    return isinstance(task.rule, (Elementwise, Softmax)) and not autograd.keeps_inputs(task)
-
-
 def _dense(
     task: Task, routine: Routine, inputs: tuple[Any, ...], outs: tuple[Any, ...], is_recorded: bool
 ) -> Tensor:
@@ -100,11 +85,8 @@ def _dense(
     x, w, b = arguments.gather(routine, inputs, outs)
     if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
-        x, w, b = (
-            _autocast(x, dtype),
-            _autocast(w, dtype),
-            b if b is None or b.dtype is torch.float32 else _autocast(b, dtype),
-        )
+        x, w = _autocast(x, dtype), _autocast(w, dtype)
+        b = b if b is None or b.dtype is torch.float32 else _autocast(b, dtype)
     routine.method.result(layouts.views_of((x, w, b)))
     epilogue = derived(task, "after matmul", b is not None)
     return apply(epilogue, epilogue.routines["forward"], (x @ w,) if b is None else (x @ w, b), outs)

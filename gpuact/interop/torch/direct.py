@@ -32,24 +32,19 @@ _PLAIN_TYPES = Tensor, torch.nn.Parameter
 _keys_of, _keys_of_thread = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
 
 
-def is_watched() -> bool:
-    """Whether a mode, a tracer or a transform is active."""
-    if _keys_of_thread().raw_repr() & _UNUSUAL_FOR_A_THREAD:
-        return True
-    return forward_ad._current_level >= 0 or (_is_torch_function_mode_enabled() and _has_function_mode())
-
-
 def _has_function_mode() -> bool:
     """Other than the one behind `torch.set_default_device`."""
     return any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
 
 
 def are_plain(values: Sequence[object]) -> bool:
-    """Whether each is None or a dense tensor whose memory holds its values, and nothing is watching."""
+    """Whether each is None or a dense tensor that is just its memory, with no mode, tracer or transform on."""
     for x in values:
         if x is not None and (type(x) not in _PLAIN_TYPES or _keys_of(x).raw_repr() & _UNUSUAL_FOR_A_TENSOR):
             return False
-    return not is_watched()
+    if _keys_of_thread().raw_repr() & _UNUSUAL_FOR_A_THREAD or forward_ad._current_level >= 0:
+        return False
+    return not (_is_torch_function_mode_enabled() and _has_function_mode())
 
 
 def run(

@@ -4,55 +4,60 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import is_grad_enabled
+from torch import empty_like, is_grad_enabled
 from torch.autograd import profiler
 
 from gpuact.interop.torch import autograd, direct
+from gpuact.interop.torch.backend import HUGE_BYTES
+from gpuact.interop.torch.direct import are_plain
 from gpuact.runtime.task import Shortcut, Task, decline
 
 
 def shortcut(task: Task, method: str) -> Shortcut:
     """It declines whatever it is not sure of, and leaves that, and all errors, to `apply`."""
-    routine, numbers = task.routines[method], task.numbers
+    routine, numbers, keeps_inputs = task.routines[method], task.numbers, autograd.keeps_inputs(task)
     if not routine.flat_recipe:
         return decline
-    count, places, launches = len(routine.method.inputs), routine.method.places, routine.flat_launches
-    keeps_inputs = autograd.keeps_inputs(task)
+    count, places, ready = len(routine.method.inputs), routine.method.places, {}  # type: ignore[var-annotated]
+
+    def prepare(device: Any, dtype: Any) -> Any:
+        backend = direct.backend_on(device)
+        if launch := routine.flat_launches.get((backend, dtype)):
+            return ready.setdefault((device, dtype), (backend, launch, dtype.itemsize))
+        return None
 
     def call(inputs: tuple[Any, ...], out: Any) -> Any:
-        if (
-            out is not None
-            or len(inputs) != count
-            or profiler._is_profiler_enabled
-            or not direct.are_plain(inputs)
-        ):
+        if len(inputs) != count or profiler._is_profiler_enabled or not are_plain(inputs):
             return None
-        first, is_recorded = inputs[0], False
-        dtype, device, nbytes = first.dtype, first.device, first.nbytes
+        first = inputs[0]
+        is_recorded = first.requires_grad if count == 1 else autograd.needs_gradient(inputs)
+        if is_recorded := is_recorded and is_grad_enabled():
+            if method != "forward":
+                return None
+            if not keeps_inputs and (out is None or autograd.can_overwrite(task, inputs, out)):
+                return autograd.record(task, inputs, in_place=out is not None)
+        device, dtype = kind = first.device, first.dtype
+        if out is not None or not (found := ready.get(kind) or prepare(*kind)):
+            return None
+        (backend, launch, itemsize), size = found, first.numel()
         for x in inputs:
             if x is not first and (
                 x is None or x.shape != first.shape or x.dtype is not dtype or x.device != device
             ):
                 return None
-            if (
-                not x.is_contiguous()
-                or x.untyped_storage().nbytes() < x.storage_offset() * dtype.itemsize + nbytes
+            if not (
+                size
+                and x.is_contiguous()
+                and (x.storage_offset() + size) * itemsize <= x.untyped_storage().nbytes()
             ):
                 return None
-            is_recorded |= x.requires_grad and is_grad_enabled()
-        if is_recorded and method != "forward":
-            return None
-        if is_recorded and not keeps_inputs:
-            return autograd.record(task, inputs)
-        backend = direct.backend_on(device)
-        if not nbytes or (launch := launches.get((backend, dtype))) is None:
-            return None
+        allocate = empty_like if size * itemsize < HUGE_BYTES else backend.empty_like
         if places > 1:
-            results = tuple([backend.empty_like(first) for _ in range(places)])
-            launch(numbers, (*backend.buffers(inputs + results), nbytes // dtype.itemsize))
+            results = tuple([allocate(first) for _ in range(places)])
+            launch(numbers, (*backend.buffers(inputs + results), size))
             return results
-        y = backend.empty_like(first)
-        launch(numbers, (*backend.buffers((*inputs, y)), nbytes // dtype.itemsize))
+        y = allocate(first)
+        launch(numbers, backend.buffers(inputs + (y,)) + (size,))  # noqa: RUF005 (unpacking is slower)
         return autograd.attach(task, task.routines["backward"], inputs, y, inputs) if is_recorded else y
 
     return call
