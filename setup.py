@@ -3,6 +3,9 @@
 from setuptools import find_packages, setup
 
 setup(
-    packages=find_packages(include=["gpuact", "gpuact.*"], exclude=["gpuact.kernels*"])
-    + [f"gpuact.{name}" for name in find_packages(include=["kernels", "kernels.*"])]
+    packages=[
+        *find_packages(include=["gpuact", "gpuact.*"]),
+        "gpuact.kernels",
+        *(f"gpuact.kernels.{name}" for name in find_packages("kernels")),
+    ]
 )

@@ -20,9 +20,9 @@ main=$work/main/bin frameworks=$work/frameworks/bin
 echo "== install"
 "$main/pip" wheel -q --no-deps -w "$work" .
 wheel=$(echo "$work"/gpuact-*.whl)
-"$frameworks/pip" install -q --no-compile "${wheel}[notebooks,test]" torch==2.13.0 &
+"$frameworks/pip" install -q --no-compile "${wheel}[models,notebooks,test]" torch==2.13.0 &
 installing=$!
-"$main/pip" install -q -e '.[test]' ruff mypy
+"$main/pip" install -q -e '.[test]' ruff
 wait "$installing"
 
 echo "== ruff and mypy"
@@ -36,12 +36,16 @@ echo "== the wheel, from another folder"
 echo "== notebooks"
 "$frameworks/python" ci/run_notebooks.py
 
+echo "== the examples that download a model"
+"$frameworks/python" examples/distilgpt2.py
+"$frameworks/python" examples/finetune.py --steps 2 --batch 1 --length 32
+
 echo "== the benchmarks still run"
 "$frameworks/python" -m benchmarks --op silu dyt grad_silu --dtype float32 --size 1e5 --peer numpy --rounds 1
 "$frameworks/python" -m benchmarks.accuracy --op silu --libraries gpuact --stride 100003
 
 echo "== tests with PyTorch, on the oldest Python"
-"$frameworks/pytest" -q -n auto tests/test_torch.py tests/test_row_reference.py
+OMP_NUM_THREADS=1 "$frameworks/pytest" -q -n auto tests/test_{torch,nn_,docs,names,row_reference,stored}*.py
 
 echo "== tests"
 "$main/pytest" -q -n auto

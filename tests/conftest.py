@@ -1,5 +1,4 @@
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -8,9 +7,6 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.accuracy", "tests.arrays", "tests.backends", "tests.processes")
 
 from tests.backends import load_backend, needs_gpu  # noqa: E402
-
-# From this folder, Transformers would take ours for the package of that name, which it can do without.
-sys.modules["kernels"] = None
 
 os.environ.setdefault("GPUACT_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "kernels"))
 os.environ.setdefault("MPLBACKEND", "agg")

@@ -1,6 +1,5 @@
 """Looking ops up by name."""
 
-import sys
 
 import numpy as np
 import pytest
@@ -82,8 +81,7 @@ def test_hugging_face_formulas(backend, name, definition, limits):
     assert_equal(backend.call(op.backward, x, np.ones_like(x)), [0, 0, nan])
 
 
-def test_every_name_without_weights_agrees_with_transformers(monkeypatch):
-    monkeypatch.setitem(sys.modules, "kernels", None)  # it would take our folder for the package of that name
+def test_every_name_without_weights_agrees_with_transformers():
     modules = pytest.importorskip("transformers.activations", reason="needs Transformers").ACT2FN
     torch = pytest.importorskip("torch")
     x = torch.linspace(-12, 12, 200, dtype=torch.float64, requires_grad=True)

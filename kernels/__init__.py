@@ -1,1 +1,0 @@
-"""What is computed, and the code that computes it. Nothing here imports the rest of gpuact."""
