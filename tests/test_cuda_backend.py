@@ -153,6 +153,16 @@ def test_a_foreign_array_does_not_mix_with_host_arrays(cuda, foreign):
         ga.gelu.backward(foreign(cuda.put(normal(5))), normal(5))
 
 
+def test_dlpacks_read_only_flag_is_heeded(cuda):
+    frozen = np.frombuffer(bytes(20), np.float32)  # it lends its capsule, which is never opened
+    out = SimpleNamespace(
+        __dlpack_device__=cuda.put(normal(5)).__dlpack_device__,
+        __dlpack__=lambda stream, **options: frozen.__dlpack__(**options),
+    )
+    with pytest.raises(ValueError, match="out is read-only"):
+        ga.gelu(cuda.put(normal(5)), out=out)
+
+
 def test_a_read_only_foreign_array_is_not_written(cuda):
     x = cuda.put(normal(5))
     with pytest.raises(ValueError, match="read-only"):

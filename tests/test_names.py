@@ -1,6 +1,5 @@
 """Looking ops up by name."""
 
-
 import numpy as np
 import pytest
 from numpy import inf, nan

@@ -131,6 +131,8 @@ def _require_writable(out: Any, also_called: list[str]) -> None:
         return
     if not is_cuda(out):
         raise TypeError(f"{name} is a {type(out).__name__}; pass an array that can be written")
-    is_cupy = isinstance(out, getattr(sys.modules.get("cupy"), "ndarray", ()))
-    if not is_cupy and getattr(out, "__cuda_array_interface__", {"data": (0, False)})["data"][1]:
-        raise ValueError(f"{name} is read-only; pass an array that can be written")
+    if type(out) not in BACKENDS:
+        from gpuact.runtime import cuda
+
+        if cuda.is_read_only(out):
+            raise ValueError(f"{name} is read-only; pass an array that can be written")

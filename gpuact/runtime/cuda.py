@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.metadata
 import types
@@ -26,6 +27,11 @@ except ImportError as error:
 
 from gpuact.kernels.cuda import driver
 from gpuact.kernels.cuda.planner import DEFAULT_SHAPE, CudaPlanner, MapShape, flat
+
+_FLAGS, _READ_ONLY = 3, 1  # in DLManagedTensorVersioned
+_capsule_words = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_uint64), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class Device(Backend):
@@ -96,6 +102,17 @@ def adopt(array: Any) -> tuple[Device, Array]:
         else:
             array = _from_interface(array)
     return device(array.device.id), array if type(array) is cupy.ndarray else array.view(type=cupy.ndarray)
+
+
+def is_read_only(array: Any) -> bool:
+    """Whether another library's array says so. CuPy ignores that."""
+    if hasattr(array, "__cuda_array_interface__"):
+        return array.__cuda_array_interface__["data"][1]
+    try:
+        capsule = array.__dlpack__(stream=-1, max_version=(1, 0))
+        return bool(_capsule_words(capsule, b"dltensor_versioned")[_FLAGS] & _READ_ONLY)
+    except (TypeError, ValueError):  # before version 1, DLPack had no flags
+        return False
 
 
 def _from_interface(owner: Any) -> Array:
