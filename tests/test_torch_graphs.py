@@ -104,6 +104,14 @@ def test_in_place_and_explicit_methods_compile(device):
     assert_same_bits(compiled(methods), methods, tensor((3, 4), device))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_eager_call_has_its_backward_under_compiled_autograd():
+    x = tensor(5, "cpu")
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        ga.relu(ga.gelu(x)).sum().backward()
+    torch.testing.assert_close(x.grad, *torch.autograd.grad(F.gelu(x).relu().sum(), x))
+
+
 def test_vjp_runs_outside_the_graph():
     x = tensor(5, "cpu").detach()
     y, pullback = compiled(lambda x: ga.relu.vjp(2 * x), fullgraph=False)(x)

@@ -33,7 +33,11 @@ _Way = tuple[Task, Routine, Sequence[Kept]]
 """The task, the routine that is its way back, and where each saved tensor came from."""
 
 
-class GpuactOp(_SingleLevelFunction):
+class _Function(_SingleLevelFunction):
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+class GpuactOp(_Function):
     """Records a result that has been worked out already. The last argument is for `attach` to fill."""
 
     @staticmethod
@@ -129,7 +133,7 @@ class GpuactOperator(GpuactOp):
             return derivatives.tangent(context.way[0], dict(enumerate(inputs)) | {RESULT: y}, tangents[:-1])
 
 
-class Underivable(_SingleLevelFunction):
+class Underivable(_Function):
     """Ties a result to what it depends on, so that differentiating it fails instead of giving zero."""
 
     @staticmethod
@@ -174,9 +178,8 @@ def _suit_kernels(values: Sequence[Any]) -> bool:
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
     for x in operators.present(values):
-        is_wrapper = torch._C._dispatch_keys(x).has(DispatchKey.Python) and not isinstance(
-            x, (FakeTensor, FunctionalTensor)
-        )
+        is_traced = isinstance(x, (FakeTensor, FunctionalTensor))
+        is_wrapper = torch._C._dispatch_keys(x).has(DispatchKey.Python) and not is_traced
         if is_wrapper or torch._C._functorch.is_legacy_batchedtensor(x):
             return False
     return True

@@ -72,6 +72,8 @@ class Tensors(Backend):
         return layouts.view_of(array, slot)
 
     def upload(self, array: np.ndarray) -> Tensor:
+        if not array.ndim:  # a copy to a GPU would wait for it
+            return torch.full((), array.item(), dtype=layouts.torch_dtype(array.dtype), device=self.device)
         copy = np.array(array, array.dtype.newbyteorder("="))
         if copy.dtype.kind != "V":
             return torch.tensor(copy, device=self.device)

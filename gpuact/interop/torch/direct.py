@@ -38,7 +38,7 @@ def _has_function_mode() -> bool:
 
 
 def are_plain(values: Sequence[object]) -> bool:
-    """Whether each is None or a dense tensor that is just its memory, with no mode, tracer or transform on."""
+    """Whether each is None or a tensor that is just its memory, with no mode, tracer or transform on."""
     for x in values:
         if x is not None and (type(x) not in _PLAIN_TYPES or _keys_of(x).raw_repr() & _UNUSUAL_FOR_A_TENSOR):
             return False

@@ -28,6 +28,8 @@ NUMPY_DTYPES = _numpy_dtypes()
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
+    if not hasattr(torch, dtype.name):
+        raise TypeError(f"an array has dtype {dtype}, which no tensor can have; pass floats")
     return getattr(torch, dtype.name)
 
 

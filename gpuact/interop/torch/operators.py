@@ -108,10 +108,8 @@ def outlined(outline: str, sizes: Sequence[Any]) -> tuple[Any, ...]:
     remaining, views = iter(sizes), []
     for slot, item in enumerate(json.loads(outline)):
         dtype, order = item or (None, ())
-        shape, strides = (
-            [next(remaining) for _ in order],
-            [order.index(axis) + 1 for axis in range(len(order))],
-        )
+        shape = [next(remaining) for _ in order]
+        strides = [order.index(axis) + 1 for axis in range(len(order))]  # only their order matters
         views.append(dtype and layouts.view(np.dtype(dtype), shape, strides, slot))
     return tuple(views)
 
@@ -134,15 +132,11 @@ def _forward(run: Run, text: str, tensors: list[Tensor]) -> Tensor:
 def _vjp(run: Run, text: str, tensors: list[Tensor], outline: str) -> list[Tensor]:
     task = task_of(text)
     # A mask's bits follow the order of the input's axes, which must be the order that was recorded.
-    inputs = [
-        _in_order(x, tuple(order))
-        for x, (_, order) in zip(tensors, present(json.loads(outline)), strict=True)
-    ]
+    orders = [tuple(order) for _, order in present(json.loads(outline))]
+    inputs = list(map(_in_order, tensors, orders))
     (y, *held), way = run(task, task.routines["vjp"], padded(task.rule.inputs, inputs))
-    return [
-        y,
-        *(x for x, item in zip(held, way.routine.method.keeps, strict=True) if isinstance(item, Layout)),
-    ]
+    pairs = zip(held, way.routine.method.keeps, strict=True)
+    return [y, *(x for x, item in pairs if isinstance(item, Layout))]
 
 
 def _in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -152,16 +146,12 @@ def _in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
 
 def _pullback(run: Run, text: str, tensors: list[Tensor], outline: str, sizes: list[Any]) -> list[Tensor]:
     task, views, device = task_of(text), outlined(outline, sizes), tensors[0].device
-    is_real = run is direct.run
-    routine = (
-        pullback_routine(task.rule, direct.backend_on(device), views)
-        if is_real
-        else way_back(task.rule, views, device).routine
-    )
-    keeps = [
-        views[item] if isinstance(item, int) and item != RESULT else item for item in routine.method.keeps
-    ]
-    return present(run(task, routine, tuple(_spread(tensors, [*keeps, RESULT])))[0])
+    if run is _pretend:  # symbolic sizes cannot be the key of a cache
+        routine = way_back(task.rule, views, device).routine
+    else:
+        routine = pullback_routine(task.rule, direct.backend_on(device), views)
+    expected = [views[k] if isinstance(k, int) and k != RESULT else k for k in routine.method.keeps]
+    return present(run(task, routine, (*_spread(tensors, expected), tensors[-1]))[0])
 
 
 def _pretend(task: Task, routine: Routine, inputs: tuple[Any, ...]) -> tuple[list[Any], Way | None]:
@@ -171,9 +161,8 @@ def _pretend(task: Task, routine: Routine, inputs: tuple[Any, ...]) -> tuple[lis
     if routine.method.name != "vjp":
         return results, None
     way = way_back(task.rule, views, device)
-    return results + [
-        layouts.empty(k, like) if isinstance(k, Layout) else None for k in way.routine.method.keeps
-    ], way
+    held = [layouts.empty(k, like) if isinstance(k, Layout) else None for k in way.routine.method.keeps]
+    return results + held, way
 
 
 def _register(operator: Any, kernel: Callable[..., Any]) -> None:
