@@ -61,7 +61,7 @@ def test_transforms_nest(device, use):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"), [(ga.tanh, torch.tanh), (ga.logsumexp, lambda x: x.logsumexp(-1))], ids=str
+    ("ours", "theirs"), [(ga.tanh, torch.tanh), (ga.logsumexp, lambda x: x.logsumexp(-1))], ids=["map", "row"]
 )
 def test_fourth_derivative(device, ours, theirs):
     def fourth(f, x):
@@ -121,7 +121,7 @@ def test_16_bits_beside_float32_keep_their_dtypes(device):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"), [(ga.gelu, F.gelu), (ga.softmax, lambda x: x.softmax(0))], ids=str
+    ("ours", "theirs"), [(ga.gelu, F.gelu), (ga.softmax, lambda x: x.softmax(0))], ids=["map", "row"]
 )
 def test_second_derivative_after_inplace(device, ours, theirs):
     def gradient(f):

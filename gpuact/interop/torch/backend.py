@@ -60,7 +60,10 @@ class Tensors(Backend):
         return addresses
 
     def planner(self, allocate: Allocate, launch: Callable[[Launch], None], misalignments: Shape) -> Planner:
-        return HOST.planner(allocate, lambda step: launch(step.on(_openmp())), misalignments)
+        def on_openmp(step: Any) -> None:
+            launch(step.on(_openmp()))
+
+        return HOST.planner(allocate, on_openmp, misalignments)
 
     def flat(self, recipe: Recipe, dtype: np.dtype, inputs: int) -> Launch:
         return cpu_launch.flat(recipe, dtype, inputs, _openmp())
