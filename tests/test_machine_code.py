@@ -240,7 +240,7 @@ def instructions_per_byte(code):
         for address in reversed(code):
             if address not in edges and path.intersection(code[address].successors):
                 path.add(address)
-    assert min(code) in path
+    assert path & matching(re.compile("S2R"), code), "the path does not go back to the thread's index"
     return sum(code[address].opcode != "NOP" for address in path) / (16 * len(accesses))
 
 
