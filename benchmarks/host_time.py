@@ -19,7 +19,7 @@ import gpuact as ga
 TARGET = 1.5
 """Times a plain warm call."""
 
-CALLS, ROUNDS = 200, 7
+CALLS, ROUNDS = 30, 40
 ROWS, WIDTH, VOCABULARY = 2048, 4096, 128_256
 
 _addresses = itertools.count(2**40, 2**36)
