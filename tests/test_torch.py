@@ -314,12 +314,15 @@ def test_the_profiler_shows_the_name(tensor):
     assert {"gpuact::mish", "gpuact::mish_backward"} <= {event.name for event in profile.events()}
 
 
-def test_a_warm_call_on_contiguous_tensors_takes_the_shortcut(tensor):
+def test_a_warm_call_on_packed_tensors_takes_the_shortcut(tensor):
     x = torch.nn.Parameter(tensor(9))
     ga.swiglu(x, x).backward(x)
     with mock.patch.object(Routine, "run", side_effect=AssertionError):
         assert_matches(ga.swiglu, lambda gate, up: F.silu(gate) * up, tensor((2, 7)), tensor((2, 7), seed=1))
         ga.swiglu(x, x)
+        gate, up = (tensor((2, 3, 4), seed=seed).permute(2, 0, 1) for seed in range(2))
+        torch.testing.assert_close(ga.swiglu(gate, up), F.silu(gate) * up)
+    torch.testing.assert_close(ga.swiglu(gate, up.contiguous()), F.silu(gate) * up)
 
 
 @pytest.mark.filterwarnings("ignore:.*(beta|prototype|invariant)")

@@ -19,7 +19,7 @@ from gpuact.kernels.cpu import launch as cpu_launch
 from gpuact.kernels.cpu import openmp
 from gpuact.kernels.plan import Allocate, Launch, Planner
 from gpuact.kernels.specs import Recipe
-from gpuact.kernels.views import Shape, View, dense_strides
+from gpuact.kernels.views import Shape, View, dense_strides, memory_order
 from gpuact.runtime.backend import Backend
 from gpuact.runtime.host import HOST
 
@@ -92,16 +92,27 @@ class Tensors(Backend):
 
     def flat_size(self, arrays: Sequence[Any]) -> int:
         first = arrays[0]
+        if first is None or not (first.is_contiguous() or _is_packed(first.shape, first.stride())):
+            return 0
         for x in arrays:
-            if x is None or not x.is_contiguous():
-                return 0
-            if x is not first and (x.shape != first.shape or x.dtype is not first.dtype):
+            if x is not first and (x is None or _form(x) != _form(first)):
                 return 0
         return first.numel()
 
     def empty_like(self, array: Tensor) -> Tensor:
         result = torch.empty_like(array)
         return _on_huge_pages(result) if array.nbytes >= HUGE_BYTES and self.is_host else result
+
+
+def _form(x: Tensor) -> tuple[Any, ...]:
+    return x.dtype, x.shape, x.stride()
+
+
+@functools.lru_cache(maxsize=512)
+def _is_packed(shape: Shape, strides: Shape) -> bool:
+    """Whether it has no gaps or repeats, with its axes in any order."""
+    packed = dense_strides(shape, memory_order(shape, strides), 1)
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, packed, strict=True))
 
 
 def _on_huge_pages(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The whole of an elementwise call on plain, contiguous tensors, with as little Python as it can have."""
+"""The whole of an elementwise call on plain, packed tensors, with as little Python as it can have."""
 
 from __future__ import annotations
 
@@ -36,20 +36,15 @@ def shortcut(task: Task, method: str) -> Shortcut:
                 return None
             if not keeps_inputs and (out is None or autograd.can_overwrite(task, inputs, out)):
                 return autograd.record(task, inputs, in_place=out is not None)
-        device, dtype = kind = first.device, first.dtype
-        if out is not None or not (found := ready.get(kind) or prepare(*kind)):
+        device, dtype = first.device, first.dtype
+        if out is not None or not (found := ready.get((device, dtype)) or prepare(device, dtype)):
             return None
-        (backend, launch, itemsize), size = found, first.numel()
+        backend, launch, itemsize = found
+        if not (size := first.numel() if count == 1 and first.is_contiguous() else backend.flat_size(inputs)):
+            return None
         for x in inputs:
-            if x is not first and (
-                x is None or x.shape != first.shape or x.dtype is not dtype or x.device != device
-            ):
-                return None
-            if not (
-                size
-                and x.is_contiguous()
-                and (x.storage_offset() + size) * itemsize <= x.untyped_storage().nbytes()
-            ):
+            is_held = (x.storage_offset() + size) * itemsize <= x.untyped_storage().nbytes()
+            if not is_held or (x is not first and x.device != device):
                 return None
         allocate = empty_like if size * itemsize < HUGE_BYTES else backend.empty_like
         if places > 1:
