@@ -178,6 +178,18 @@ def test_one_formula_calls_another():
     assert_close(op(x, a, b), dyt(b, a) + a * x * ga.sigmoid(b * x), np.float32)
 
 
+def test_an_input_reaches_a_parameter_however_the_op_is_called():
+    (x, b), slope = normals(9, 9), ga.grad(ga.activation(lambda x, b: ga.silu(x, beta=b)))
+    op = ga.activation(lambda x, b: ga.grad(ga.swiglu)(x, 1, beta=b) + ga.silu(1, beta=b))
+    assert_close(op(x, b), slope(x, b) + ga.sigmoid(b), np.float32)
+
+
+@pytest.mark.parametrize("op", [ga.prelu, ga.bias_act.bind(activation="relu"), ga.grad(ga.prelu)], ids=str)
+def test_a_formula_refuses_an_axis_that_it_would_ignore(op):
+    with pytest.raises(TypeError, match="with axis=0; its arrays broadcast"):
+        ga.activation(lambda x, vector: op(x, vector, axis=0))
+
+
 def test_hand_written_partial_derivatives(backend):
     @ga.activation
     def quantise(x, step):
@@ -204,6 +216,8 @@ def test_hand_written_partial_derivatives(backend):
         (lambda x: dyt(x, x[:, None], out=x), ValueError, "shape"),
         (lambda x: dyt.bind(alpha=x), TypeError, "give it to the call"),
         (lambda x: ga.activation(lambda a, b, c, d, e, f, g: a), TypeError, "up to 6"),
+        (lambda x: ga.silu(x, beta=x), TypeError, "make it an array of a formula"),
+        (lambda x: ga.silu(x, beta=10**400), ValueError, "beta is too large"),
         (lambda x: ga.softmax(x, -1), TypeError, r"^softmax\(x, \*, axis"),
     ],
 )

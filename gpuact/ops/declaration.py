@@ -53,7 +53,7 @@ class Declaration:
         """As an op of y and dy, `backward_from_output`."""
         return None
 
-    def trace(self, values: Sequence[Value], params: Params) -> Value:
+    def step(self, values: Sequence[Value], params: Params) -> Value:
         """The op as a step of a formula."""
         refuse(self.name, "it may only call elementwise ops")
 

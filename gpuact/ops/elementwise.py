@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gpuact.kernels.graph.values import Builder
+from gpuact.kernels.graph.values import Builder, Value, refuse
 from gpuact.kernels.math.formula import Mask
 from gpuact.kernels.math.gradients import Formula
 from gpuact.kernels.specs import BIT, Recipe
@@ -165,7 +165,19 @@ class Traits(NamedTuple):
 
 
 class ElementwiseDeclaration(Declaration):
-    """A subclass gives the formula, as `trace`."""
+    def trace(self, values: Sequence[Value], params: Params) -> Value:
+        """The formula, of one element of each operand."""
+        raise NotImplementedError
+
+    def step(self, values: Sequence[Value], params: Params) -> Value:
+        if len(values) != self.operands:
+            return super().step(values, params)
+        if isinstance(arrangement := self.arrangement(params), Vector) and arrangement.axis != -1:
+            refuse(
+                f"{self.name} with axis={arrangement.axis}",
+                "its arrays broadcast as in NumPy, so leave axis out and reshape the vector before the call",
+            )
+        return self.trace(values, params)
 
     @property
     def operands(self) -> int:

@@ -75,8 +75,6 @@ class Fused(PassesOn, ElementwiseDeclaration):
         return self.arrange(**{name: value for name, value in params.items() if name != "activation"})
 
     def trace(self, values: Sequence[Value], params: Params) -> Value:
-        if len(values) != self.operands:
-            return super().trace(values, params)
         return self.function(*values, **params)
 
 

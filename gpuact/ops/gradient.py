@@ -66,14 +66,21 @@ class Gradient(ElementwiseDeclaration):
 
     def trace(self, values: Sequence[Value], params: Params) -> Value:
         # Parameters that are values of an outer formula become further inputs.
-        outer = {name: value for name, value in params.items() if isinstance(value, Value)}
-        builder = Builder(numbers=values[0].builder.numbers)
-        inputs = [builder.input(k) for k in range(len(values) + len(outer))]
-        inner = {**params, **dict(zip(outer, inputs[len(values) :], strict=True))}
-        graph = builder.graph(self.base.trace(inputs[: len(values)], inner))
-        guarded = bool(outer) or self.base.traits(params).guarded
-        partial = _partial(Formula(graph, len(inputs), guarded, may_flush=False), self.wrt)
-        return subgraph(*values, *outer.values(), detail=partial)
+        builder, operands = Builder(numbers=values[0].builder.numbers), list(values)
+
+        def inner(value: Any) -> Any:
+            if isinstance(value, Op):
+                return value.bind(**{name: inner(item) for name, item in value.params.items()})
+            if isinstance(value, Value):
+                operands.append(value)
+                return builder.input(len(operands) - 1)
+            return value
+
+        inputs = [builder.input(k) for k in range(len(values))]
+        graph = builder.graph(self.base.trace(inputs, {name: inner(item) for name, item in params.items()}))
+        guarded = len(operands) > len(values) or self.base.traits(params).guarded
+        partial = _partial(Formula(graph, len(operands), guarded, may_flush=False), self.wrt)
+        return subgraph(*operands, detail=partial)
 
     def stored(self, name: str) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return Public("gpuact:grad"), (self.op, self.wrt)

@@ -125,10 +125,10 @@ class Op:
         op = self.bind(**keywords) if keywords else self
         if adapter := compiler():
             return adapter.call(op, method, inputs, out)
-        if Value in map(type, inputs):
+        if Value in map(type, given := (*inputs, *keywords.values())):
             if method != "forward" or out is not None:
                 refuse(f"{self} in this way", "it may only call an elementwise op, without out=")
-            builder = builder_of(*inputs)
+            builder = builder_of(*given)
             return op.trace(*[builder.real(value) for value in inputs if value is not None])
         return op.task().call(method, inputs, out)
 
@@ -164,7 +164,7 @@ class Op:
 
     def trace(self, *values: Value) -> Value:
         """The op as a step of a formula."""
-        return self.declaration.trace(values, self._complete)
+        return self.declaration.step(values, self._complete)
 
     @run_while_compiling
     def visit(self, function: Callable[[Op], T]) -> T:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,7 +33,10 @@ def limit(name: str, value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
     if isinstance(value, bool) or not isinstance(value, (numbers.Real, BFLOAT16.type)):
-        raise TypeError(f"{name} is a {type(value).__name__}; pass a real number")
+        advice = ", or make it an array of a formula with @gpuact.activation" * hasattr(value, "shape")
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a real number{advice}")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError(f"{name} is too large for a float; pass a smaller number")
     if math.isnan(value):
         raise ValueError(f"{name} is NaN; pass a number")
     return float(value)
