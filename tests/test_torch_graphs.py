@@ -118,6 +118,15 @@ def test_vjp_runs_outside_the_graph():
     torch.testing.assert_close((y, pullback(x)), (2 * x.relu(), x.relu()))
 
 
+def test_compiled_code_takes_numpy_scalars_as_parameters():
+    def attention(x, scale):
+        return ga.softmax(x, scale=scale) + ga.softmax(x, scale=1 / np.sqrt(x.shape[-1]))
+
+    function, x = compiled(attention), tensor((3, 4), "cpu")
+    for scale in np.float64([0.5, 3]):
+        assert torch.equal(function(x, scale), attention(x, scale))
+
+
 def test_compiled_code_tells_ops_and_parameters_apart():
     function, x = compiled(lambda op, alpha, x: op(x, alpha=alpha), dynamic=True), tensor(5, "cpu")
     for op, alpha in (ga.elu, 0.5), (ga.celu, 0.5), (ga.celu, 2.0):

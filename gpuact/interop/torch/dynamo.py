@@ -8,6 +8,7 @@ from __future__ import annotations
 import pkgutil
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
@@ -22,7 +23,7 @@ def call(op: Op, method: str, inputs: tuple[Any, ...], out: Any, from_output: bo
     return _call(_handle(op), method, tuple([_fixed(x) for x in inputs]), out, from_output)
 
 
-def make(function: str, *arguments: Any, **keywords: Any) -> Op:
+def make(function: str, /, *arguments: Any, **keywords: Any) -> Op:
     """The op that the function of this name gives."""
     keywords = {name: _constant(value) for name, value in keywords.items()}
     return getattr(COMPILED_OPS, _make(function, *[_constant(value) for value in arguments], **keywords))
@@ -39,6 +40,8 @@ def _fixed(value: Any) -> Any:
 
 
 def _constant(value: Any) -> Any:
+    if isinstance(value, (np.ndarray, np.generic)) and not value.ndim:
+        value = value.item()  # Dynamo would make a tensor of it
     return {"handle": _handle(value)} if isinstance(value, Op) else _fixed(value)
 
 
