@@ -184,6 +184,13 @@ def test_an_input_reaches_a_parameter_however_the_op_is_called():
     assert_close(op(x, b), slope(x, b) + ga.sigmoid(b), np.float32)
 
 
+def test_a_constant_reaches_a_hand_written_derivative_through_grad():
+    ramp = ga.activation(lambda x, *, k: x).derivative(lambda x, *, k: k * x)
+    op = ga.activation(lambda x, *, k=2.0: ga.grad(ramp)(x, k=k + 1))
+    assert_equal(op([1.0, 2.0]), [3, 6])
+    assert_equal(op.backward([1.0, 2.0], [1, 1], k=4), [5, 5])
+
+
 @pytest.mark.parametrize("op", [ga.prelu, ga.bias_act.bind(activation="relu"), ga.grad(ga.prelu)], ids=str)
 def test_a_formula_refuses_an_axis_that_it_would_ignore(op):
     with pytest.raises(TypeError, match="with axis=0; its arrays broadcast"):

@@ -13,7 +13,6 @@ import cloudpickle
 
 import gpuact.kernels.math.vocabulary  # noqa: F401 (gives formulas NumPy's functions)
 from gpuact.kernels.graph.derivative import with_partials
-from gpuact.kernels.graph.graph import needed
 from gpuact.kernels.graph.values import Value, refuse
 from gpuact.ops import parameters
 from gpuact.ops.declaration import Params, Public
@@ -75,9 +74,7 @@ class UserFormula(ElementwiseDeclaration):
         if len(self.functions) == 1:
             return value
         for name, given in params.items():
-            if isinstance(given, Value) and any(
-                builder.steps[k][0] == "input" for k in needed(builder.steps, [given.position])
-            ):
+            if parameters.is_array(given):
                 refuse(
                     f"an array as {self.name}'s {name}", "its hand-written derivative has no term for that"
                 )

@@ -65,22 +65,24 @@ class Gradient(ElementwiseDeclaration):
         return self.base.arrangement(params)
 
     def trace(self, values: Sequence[Value], params: Params) -> Value:
-        # Parameters that are values of an outer formula become further inputs.
-        builder, operands = Builder(numbers=values[0].builder.numbers), list(values)
+        builder, outer = Builder(numbers=values[0].builder.numbers), list[Value]()
 
         def inner(value: Any) -> Any:
+            """An outer formula's array becomes a further input, and its number is worked out again."""
             if isinstance(value, Op):
                 return value.bind(**{name: inner(item) for name, item in value.params.items()})
-            if isinstance(value, Value):
-                operands.append(value)
-                return builder.input(len(operands) - 1)
-            return value
+            if not isinstance(value, Value):
+                return value
+            outer.append(value)
+            if parameters.is_array(value):
+                return builder.input(len(values) + len(outer) - 1)
+            return builder.inline(value.builder.graph(value))[0]
 
         inputs = [builder.input(k) for k in range(len(values))]
         graph = builder.graph(self.base.trace(inputs, {name: inner(item) for name, item in params.items()}))
-        guarded = len(operands) > len(values) or self.base.traits(params).guarded
-        partial = _partial(Formula(graph, len(operands), guarded, may_flush=False), self.wrt)
-        return subgraph(*operands, detail=partial)
+        guarded = bool(outer) or self.base.traits(params).guarded
+        partial = _partial(Formula(graph, len(values) + len(outer), guarded, may_flush=False), self.wrt)
+        return subgraph(*values, *outer, detail=partial)
 
     def stored(self, name: str) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return Public("gpuact:grad"), (self.op, self.wrt)

@@ -26,6 +26,11 @@ class Parameter(NamedTuple):
     default: Any = REQUIRED
 
 
+def is_array(value: Any) -> bool:
+    """Whether a formula has worked this value out from its arrays, so that it needs a gradient."""
+    return isinstance(value, Value) and bool(value.builder.graph(value).pruned().inputs)
+
+
 def limit(name: str, value: Any) -> Any:
     """A float. Inside a user's formula it may be one of that formula's own values."""
     if isinstance(value, Value):
