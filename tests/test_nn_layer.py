@@ -77,3 +77,9 @@ def test_mistakes_are_named():
         Activation(snake, beta=torch.ones(1))
     with pytest.raises(TypeError, match="slope"):
         Activation("gelu", slope=1.0)
+
+
+def test_an_optional_input_may_be_left_out():
+    layer = Activation("dense", w=torch.tensor([[1.0, -1.0]]), activation="relu")
+    assert layer(torch.tensor([[2.0]])).tolist() == [[2, 0]]
+    assert layer(torch.tensor([[2.0]]), torch.tensor([0.0, 5.0])).tolist() == [[2, 3]]

@@ -262,3 +262,13 @@ def test_values_that_compare_equal_are_not_confused():
     constant = [0.0]
     op = ga.activation(lambda x: x / constant[0])
     assert [op(1.0) for constant[0] in (0.0, -0.0)] == [np.inf, -np.inf]
+
+
+def test_a_nan_that_another_input_masks_reaches_no_gradient(backend):
+    op = ga.activation(lambda x, valid, gain: gain * np.where(valid > 0, x, 0) ** 2)
+    x, valid, gain = np.float32([np.nan, 3, np.nan]), np.float32([0, 1, 1]), np.float32([2, 2, 2])
+    dx, dvalid, dgain = backend.call(op.backward, x, valid, gain, np.ones_like(x))
+    assert_equal(dx, np.float32([0, 12, np.nan]))
+    assert_equal(dvalid, np.float32([0, 0, np.nan]))
+    assert_equal(dgain, np.float32([0, 9, np.nan]))
+    assert_equal(backend.call(ga.grad(ga.grad(op)), x, valid, gain), np.float32([0, 4, np.nan]))

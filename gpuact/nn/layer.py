@@ -33,13 +33,14 @@ class Activation(torch.nn.Module):
                 raise TypeError(f"{name} is a tensor, but {op.name} can learn only {list(op.inputs[1:])}")
         self.op = op.bind(**given)
         self.passed = tuple(name for name in op.inputs if name not in self.learned)
+        self.least = sum(spec.name in self.passed and not spec.is_optional for spec in op.declaration.inputs)
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        if len(inputs) != len(self.passed):
+        if not self.least <= len(inputs) <= len(self.passed):
             raise TypeError(
                 f"this layer takes ({', '.join(self.passed)}), but was given {len(inputs)} inputs"
             )
-        passed = list(inputs)
+        passed = [*inputs, *[None] * (len(self.passed) - len(inputs))]
         return self.op(
             *[getattr(self, name) if name in self.learned else passed.pop(0) for name in self.op.inputs]
         )

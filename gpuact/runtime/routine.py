@@ -24,7 +24,7 @@ from gpuact.runtime.rule import Rule
 _MOST_PROGRAMS = 512
 
 
-class Way(NamedTuple):
+class WayBack(NamedTuple):
     """The way back from a vjp."""
 
     routine: Routine
@@ -38,13 +38,13 @@ class Routine:
     def __init__(self, method: Method) -> None:
         self.method, self.flat_recipe = method, method.rule.flat(method.name)
         self.shortcut = entry.Shortcut() if method.name in ("forward", "backward") else None
-        self._programs: dict[Any, tuple[Program, Way | None]] = {}
+        self._programs: dict[Any, tuple[Program, WayBack | None]] = {}
         self._reaches: dict[Any, list[tuple[int, int, int, int]]] = {}
         self.flat_launches: dict[Any, Launch | None] = {}
 
     def run(
         self, backend: Backend, numbers: np.ndarray, inputs: tuple[Array, ...], outs: tuple[Array, ...] = ()
-    ) -> tuple[list[Array], Way | None] | None:
+    ) -> tuple[list[Array], WayBack | None] | None:
         """The results and, for a vjp, the way back; None if any array is not one of this backend's.
 
         `outs` is empty, or has an array or None for each of the method's places.
@@ -97,7 +97,7 @@ class Routine:
         inputs: tuple[Array, ...],
         outs: tuple[Array, ...],
         distances: Sequence[tuple[int, int, int]],
-    ) -> tuple[Program, Way | None]:
+    ) -> tuple[Program, WayBack | None]:
         method, arrays = self.method, inputs + outs
         for spec, array in zip(method.inputs, inputs, strict=True):
             if array is None and not spec.is_optional:
@@ -125,7 +125,7 @@ class Routine:
             return plan.program, None
         extra = [view for view in returned[1:] if view and view not in given]
         nbytes = sum(Layout.like(view).nbytes for view in extra)
-        return plan.program, Way(pullback_routine(method.rule, backend, tuple(given)), nbytes)
+        return plan.program, WayBack(pullback_routine(method.rule, backend, tuple(given)), nbytes)
 
     def _offer_shortcut(self, program: Program, inputs: list[View], results: list[View]) -> None:
         """Hand a program to compiled code if it is one launch on arrays that are alike and contiguous."""

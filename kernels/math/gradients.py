@@ -20,7 +20,8 @@ class Formula(NamedTuple):
     graph: Graph
     inputs: int
     guarded: bool
-    """Whether a zero derivative gives 0 whatever it multiplies. A NaN first input is then passed on."""
+    """Whether a zero derivative gives 0 whatever it multiplies. A NaN first input is then passed on,
+    unless another input masks it."""
     may_flush: bool
     """Whether subnormal results may become zero. Processors are many times slower at producing them."""
     masks: int = 0
@@ -31,12 +32,26 @@ class Formula(NamedTuple):
     def _slope(self, wrt: int, inputs: Sequence[Value], guarded: bool) -> Value:
         return inputs[0].builder.inline(derivative(self.graph, wrt, guarded=guarded), inputs)[0]
 
+    def _can_leave_out_first(self) -> bool:
+        """Whether the other inputs may act as a mask on it."""
+        sources: list[set[int]] = []
+        for name, detail, *operands in self.graph.steps:
+            inputs = {detail[0]} if name == "input" else set().union(*(sources[k] for k in operands))
+            if inputs - {0} and (name == "subgraph" or (name == "compare" and 0 not in inputs)):
+                return True
+            sources.append(inputs)
+        return False
+
+    def term(self, wrt: int, xs: Sequence[Value], dy: Value | float, guarded: bool) -> Value:
+        """dy times one partial derivative."""
+        first = xs[0]
+        if guarded and self._can_leave_out_first():
+            first = where(is_nan(first.builder.inline(self.graph, xs)[0]), first, 0)
+        return chain(first, self._slope(wrt, xs, guarded), dy, guarded)
+
     def partial(self, wrt: int) -> Graph:
         """One partial derivative: what `backward` gives for a dy of ones."""
-        return trace(
-            lambda *xs: [chain(xs[0], self._slope(wrt, xs, self.guarded), 1.0, self.guarded)],
-            [REAL] * self.inputs,
-        )
+        return trace(lambda *xs: [self.term(wrt, xs, 1.0, self.guarded)], [REAL] * self.inputs)
 
     def backward(self) -> Graph:
         """From the inputs and dy to a term of each gradient."""
@@ -45,7 +60,7 @@ class Formula(NamedTuple):
             *xs, dy = values
 
             def terms(guarded: bool) -> list[Value]:
-                return [chain(xs[0], self._slope(k, xs, guarded), dy, guarded) for k in range(self.inputs)]
+                return [self.term(k, xs, dy, guarded) for k in range(self.inputs)]
 
             careful = terms(self.guarded)
             guards = sum(step[0] == "product" for step in dy.builder.steps)

@@ -29,7 +29,7 @@ from gpuact.runtime.routine import Routine
 from gpuact.runtime.rule import RESULT, Kept
 from gpuact.runtime.task import Task
 
-_Way = tuple[Task, Routine, Sequence[Kept]]
+_Record = tuple[Task, Routine, Sequence[Kept]]
 """The task, the routine that is its way back, and where each saved tensor came from."""
 
 
@@ -59,7 +59,7 @@ class GpuactOp(_Function):
 
 
 def _gradients(
-    way: _Way, saved: tuple[Any, ...], dy: Tensor, wanted: Sequence[bool]
+    way: _Record, saved: tuple[Any, ...], dy: Tensor, wanted: Sequence[bool]
 ) -> Sequence[Tensor | None]:
     task, routine, sources = way
     if not torch.is_grad_enabled():

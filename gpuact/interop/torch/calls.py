@@ -13,7 +13,7 @@ from torch import Tensor
 from gpuact.interop.torch import arguments, autograd, direct, layouts, operators
 from gpuact.interop.torch.tasks import derived
 from gpuact.ops.dense import Dense
-from gpuact.runtime.routine import Routine, Way
+from gpuact.runtime.routine import Routine, WayBack
 from gpuact.runtime.task import Pullback, Task, answer_of
 
 
@@ -46,7 +46,7 @@ def apply(task: Task, routine: Routine, values: tuple[Any, ...], outs: tuple[Any
 
 def _directly(
     task: Task, routine: Routine, inputs: tuple[Any, ...], outs: tuple[Any, ...], is_recorded: bool
-) -> tuple[list[Any], Way | None]:
+) -> tuple[list[Any], WayBack | None]:
     if is_recorded:
         with torch.no_grad():
             results, way = direct.run(task, routine, inputs)
@@ -62,7 +62,7 @@ def _directly(
 
 def _through_dispatcher(
     task: Task, routine: Routine, inputs: Sequence[Any], outs: tuple[Any, ...], is_recorded: bool
-) -> tuple[list[Any], Way | None]:
+) -> tuple[list[Any], WayBack | None]:
     if "torch.distributed.tensor" in sys.modules:
         importlib.import_module("gpuact.interop.torch.sharding")
     if outs and routine.method.name == "vjp":

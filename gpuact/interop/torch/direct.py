@@ -14,7 +14,7 @@ from torch.utils._device import DeviceContext
 
 from gpuact.interop.torch.backend import Tensors
 from gpuact.kernels.views import Shape
-from gpuact.runtime.routine import Routine, Way
+from gpuact.runtime.routine import Routine, WayBack
 from gpuact.runtime.task import Task
 
 
@@ -49,7 +49,7 @@ def are_plain(values: Sequence[object]) -> bool:
 
 def run(
     task: Task, routine: Routine, inputs: tuple[Tensor | None, ...], outs: tuple[Tensor | None, ...] = ()
-) -> tuple[list[Tensor], Way | None]:
+) -> tuple[list[Tensor], WayBack | None]:
     """As `Routine.run`, on tensors that are plain or that the dispatcher has made so."""
     tensors = inputs + outs
     backend = backend_on(device_of(routine, tensors))

@@ -19,7 +19,7 @@ from gpuact.interop.torch.text import task_of, text_of
 from gpuact.kernels.views import View
 from gpuact.runtime import methods
 from gpuact.runtime.program import Layout
-from gpuact.runtime.routine import Routine, Way, pullback_routine
+from gpuact.runtime.routine import Routine, WayBack, pullback_routine
 from gpuact.runtime.rule import RESULT, Input, Kept, Rule
 from gpuact.runtime.task import Task
 
@@ -42,7 +42,7 @@ METHOD = _define("method", "(str task, Tensor[] inputs, str name) -> Tensor[]")
 """`backward` or `value_and_grad`."""
 
 
-def call(task: Task, routine: Routine, inputs: Sequence[Tensor | None]) -> tuple[list[Any], Way | None]:
+def call(task: Task, routine: Routine, inputs: Sequence[Tensor | None]) -> tuple[list[Any], WayBack | None]:
     """As `direct.run`, through the dispatcher."""
     method, text, tensors = routine.method, text_of(task), present(inputs)
     if method.name == "forward":
@@ -70,12 +70,12 @@ def kept(keeps: Sequence[Kept], inputs: Sequence[Any], y: Tensor, further: Seque
     ]
 
 
-def way_back(rule: Rule, views: Sequence[View], device: torch.device) -> Way:
+def way_back(rule: Rule, views: Sequence[View], device: torch.device) -> WayBack:
     """From a vjp on inputs with these layouts, which may be symbolic."""
     result, keeps = methods.Forward(rule).result(views), rule.keeps(Tensors(device), *views)
     held = [result if item == RESULT else item for item in keeps]
     nbytes = sum(item.nbytes for item in held if isinstance(item, Layout))
-    return Way(Routine(methods.Pullback(rule, views, keeps)), nbytes)
+    return WayBack(Routine(methods.Pullback(rule, views, keeps)), nbytes)
 
 
 def present(values: Sequence[Any]) -> list[Any]:
@@ -154,7 +154,7 @@ def _pullback(run: Run, text: str, tensors: list[Tensor], outline: str, sizes: l
     return present(run(task, routine, (*_spread(tensors, expected), tensors[-1]))[0])
 
 
-def _pretend(task: Task, routine: Routine, inputs: tuple[Any, ...]) -> tuple[list[Any], Way | None]:
+def _pretend(task: Task, routine: Routine, inputs: tuple[Any, ...]) -> tuple[list[Any], WayBack | None]:
     """As `direct.run`, with its checks and the layouts of its results, but with no values."""
     device, views, like = direct.device_of(routine, inputs), layouts.views_of(inputs), present(inputs)[0]
     results = [layout and layouts.empty(layout, like) for layout in routine.method.layouts(views)]

@@ -8,9 +8,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from gpuact.kernels.graph.derivative import derivative
-from gpuact.kernels.graph.values import REAL, Value, trace
-from gpuact.kernels.math.gradients import Formula, chain
+from gpuact.kernels.graph.values import REAL, trace
+from gpuact.kernels.math.gradients import Formula
 from gpuact.ops.elementwise import Broadcast, Elementwise
 from gpuact.runtime.rule import Dtypes, Input, Rule
 from gpuact.runtime.task import Task
@@ -23,13 +22,9 @@ def _over_operands(formula: Formula) -> Elementwise:
 
 def _term(rule: Elementwise, wrt: int) -> Elementwise:
     """From the operands and a factor, to the factor times one partial derivative."""
-    graph, count, guarded, may_flush, *_ = rule.formula
-
-    def term(*values: Value) -> list[Value]:
-        (slope,) = values[0].builder.inline(derivative(graph, wrt, guarded=guarded), values)
-        return [chain(values[0], slope, values[-1], guarded)]
-
-    return _over_operands(Formula(trace(term, [REAL] * (count + 1)), count + 1, guarded, may_flush))
+    formula, count = rule.formula, rule.formula.inputs + 1
+    graph = trace(lambda *xs: [formula.term(wrt, xs[:-1], xs[-1], formula.guarded)], [REAL] * count)
+    return _over_operands(Formula(graph, count, formula.guarded, formula.may_flush))
 
 
 _STEPS: dict[str, Callable[..., Rule]] = {
