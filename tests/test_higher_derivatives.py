@@ -62,6 +62,13 @@ def test_second_derivative_on_the_gpu(cuda, op):
     assert_second_derivative_is_accurate(cuda, row_of(op))
 
 
+@each_row
+def test_second_derivative_in_float64_keeps_tails_that_float32_loses(row):
+    x = np.outer([-1, 1], [1e-9, 0.7, 13, 17, 90, 400, 1.4e6, 1.6e6, 1e9, 1e20]).ravel()
+    (want,) = wide(exact_derivatives(row, x, 1))
+    np.testing.assert_allclose(second(row.op)(x), want, rtol=1e-11, atol=1e-90)
+
+
 @pytest.mark.parametrize("row", [row for row in ROWS if not row.kinks], ids=str)
 @np.errstate(all="ignore")
 def test_second_derivative_densely_against_float64(row):

@@ -276,12 +276,14 @@ _HEIGHT, _QUARTIC = 1.7159, 1.41645
 
 
 def _rational_tanh_curvature(x: Value) -> Value:
-    """The quotient rule, with the terms that cancel at 0 taken out. Past |u| = 10⁶ it is below 1e-35."""
+    """The quotient rule, with the terms that cancel at 0 taken out. Far out, its powers would overflow."""
     u, k = x * (2 / 3), _QUARTIC
     a = abs(u)
     shrink = ratio(1, horner(a, [1, 1, 1, 0, k]))
     bend = horner(a, [-6, 12 * k - 6, -4 * k, -18 * k, 0, -20 * k * k])
-    return where(a > 1e6, 0, _HEIGHT * (2 / 3) ** 2 * (u * shrink) * (bend * shrink) * shrink)
+    r = ratio(1, u)
+    tail = r * abs(r) * (r * r) * (r * r) * (42 / k**2 * (r * r) - 20 / k)
+    return _HEIGHT * (2 / 3) ** 2 * where(a > 1e6, tail, (u * shrink) * (bend * shrink) * shrink)
 
 
 @formula(curvature=_rational_tanh_curvature)
