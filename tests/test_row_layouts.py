@@ -152,3 +152,17 @@ def test_a_thread_with_a_stack_of_128_kib():
     """
     loss, dx = map(float, run_script(script).split())
     assert (loss, dx) == (pytest.approx(np.log(71) + 0.01 * np.log(71) ** 2), 0)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((5, 20_001), 1), ((64, 500), 0)])
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_a_result_that_holds_a_long_rows_weights_may_be_an_input(shape, axis, softcap):
+    x, dy = normal(shape), normal(shape)[::-1].copy()
+    labels = np.arange(shape[1 - axis]) % shape[axis]
+    softmax, loss = ga.softmax.bind(axis=axis), ga.cross_entropy.bind(axis=axis, softcap=softcap)
+    assert_identical(softmax.inplace(x.copy()), softmax(x))
+    assert_identical(softmax.backward_inplace(x, dy.copy()), softmax.backward(x, dy))
+    assert_identical(softmax.backward(place := x.copy(), dy, out=place), softmax.backward(x, dy))
+    assert_identical(
+        loss.value_and_grad(place := x.copy(), labels, out=place), loss.value_and_grad(x, labels)
+    )

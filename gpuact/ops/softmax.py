@@ -106,11 +106,17 @@ class Softmax(Rule):
         self._run(plan, self._passes.backward, [x, dy], mask, *gradients)
 
     def keeps(self, backend: Backend, *inputs: View) -> Sequence[Kept]:
-        return RESULT, self.inputs.index(_WHERE)
+        return (RESULT, self.inputs.index(_WHERE)) if self.is_log else (RESULT,)
 
     def pullback(self, plan: Plan, gradients: Sequence[View], *kept_and_dy: View) -> None:
-        y, mask, dy = kept_and_dy
-        self._run(plan, self._passes.from_output, [y, dy], mask, *gradients)
+        if self.is_log:
+            self.from_output(plan, *gradients, *kept_and_dy)
+        else:  # a masked entry has probability 0, which hides its dy as well as any mask
+            y, dy = kept_and_dy
+            dataclasses.replace(self, causal=False).from_output(plan, gradients[0], y, None, dy)
+
+    def from_output(self, plan: Plan, dx: View, y: View, mask: View | None, dy: View) -> None:
+        self._run(plan, self._passes.from_output, [y, dy], mask, dx)
 
     @property
     def _passes(self) -> _Passes:
@@ -142,7 +148,7 @@ class FromOutput(Rule):
 
     def forward(self, plan: Plan, dx: View, *inputs: View) -> None:
         y, dy, mask = inputs
-        self.softmax.pullback(plan, [dx], y, mask, dy)
+        self.softmax.from_output(plan, dx, y, mask, dy)
 
 
 def _declare(name: str, doc: str, is_log: bool) -> InPlaceOp:

@@ -120,7 +120,7 @@ def by_address() -> Callable[[np.ndarray, np.ndarray, Any], int]:
 
 # The shortcut: a whole call on plain NumPy arrays, from the checks to the new results.
 
-_MOST_JOBS, _MOST_AXES, _ANY_SHAPE = 16, 8, -1
+_MOST_JOBS, _MOST_AXES, _ANY_SHAPE = 64, 8, -1
 _ENTRY = record(
     scalar_type=np.int64, job=np.int64, inputs=np.int64, outputs=np.int64, ndim=np.int64, shape=(_MOST_AXES,)
 )
@@ -153,12 +153,11 @@ class Shortcut:
             return
         lengths = [*(shape or ()), *[0] * _MOST_AXES][:_MOST_AXES]
         job, ndim = self._jobs.setdefault((dtype, shape), job), _ANY_SHAPE if shape is None else len(shape)
+        address = job.__array_interface__["data"][0]  # `ctypes` imports a module, which fails at shutdown
         # Entries are never changed, since another thread may be running their jobs.
         np.frombuffer(self.table["entries"], _ENTRY)[place] = (
             id(dtype.type),
-            job.__array_interface__["data"][
-                0
-            ],  # `ctypes` and `view` import a module, which fails at shutdown
+            address,
             inputs,
             outputs,
             ndim,

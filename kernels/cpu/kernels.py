@@ -10,6 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from ..graph.graph import Graph
 from ..graph.rows import keeping
 from ..llvm.intrinsics import Scalars, instruction
 from ..llvm.lowering import instructions
@@ -101,8 +102,9 @@ class _RowTile:
             terms, is_last = stage.terms, stage is program.stages[-1]
             new = [self._vector(compute) for _ in terms.results]
             spare = len(inputs) + len(program.summary.results)
-            if is_last and has_memo and (graphs := keeping(terms, map_graph, spare)):
-                (terms, map_graph), memo = graphs, [self._memo()]
+            graphs = keeping(terms, map_graph, spare) if is_last else None
+            if graphs and (has_memo or (reach < Reach.MEMORY and self._result_can_remember(graphs[1]))):
+                (terms, map_graph), memo = graphs, [self._memo() if has_memo else outputs[0]]
             # The next tile is fetched during the last stage, which has the most arithmetic.
             self.sweep(
                 terms,
@@ -183,6 +185,12 @@ class _RowTile:
             builder.add(builder.mul(self.columns, I64(compute.itemsize)), I64(63)), I64(-64)
         )
         return Place(Operand(compute), reserve(builder, MEMO_BYTES), row_bytes)
+
+    def _result_can_remember(self, map_graph: Graph) -> bool:
+        """Whether the first result can stand in for the memo. It may be an input's own memory."""
+        memo = Operand(self.spec.compute)
+        is_read_later = any(k in map_graph.inputs for k, x in enumerate(self.spec.inputs) if x == memo)
+        return self.spec.outputs[0] == memo and not is_read_later
 
     def _next_tile(self, inputs: list[Place]) -> list[tuple[Place, ir.Value]]:
         """The inputs that vary along a row, each with the distance to its next tile."""

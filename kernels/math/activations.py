@@ -152,10 +152,14 @@ _LINEAR = Fraction("1.59576912160573071175978424")  # 2√(2/π)
 _CUBIC = Fraction("0.044715") * _LINEAR
 
 
+def _plain_sigmoid(t: Value) -> Value:
+    return 0.5 + 0.5 * elementary.tanh(0.5 * t)
+
+
 def _plain_gelu(x: Value, *, approximate: str) -> Value:
     if approximate == "none":
         return x * (0.5 * erfc(x * -math.sqrt(0.5)))
-    return x * sigmoid.value(
+    return x * _plain_sigmoid(
         x * (1.702 if approximate == "sigmoid" else float(_LINEAR) + float(_CUBIC) * (x * x))
     )
 
@@ -187,7 +191,7 @@ def gelu(x: Value, *, approximate: Literal["none", "tanh", "sigmoid"] = "none") 
     return at_least(x, 0) - tail, where(x < 0, left_slope, 1 - left_slope)
 
 
-@formula(plain=lambda x, beta: x * sigmoid.value(product(beta, x)), usual={"beta": 1.0})
+@formula(plain=lambda x, beta: x * _plain_sigmoid(product(beta, x)), usual={"beta": 1.0})
 def silu(x: Value, *, beta: Number = 1.0) -> Curve:
     """x·σ(beta·x), also called swish.
 
@@ -230,7 +234,7 @@ def hardswish(x: Value) -> Curve:
 # S-shaped
 
 
-@formula(plain=lambda x: 0.5 + 0.5 * elementary.tanh(0.5 * x))
+@formula(plain=_plain_sigmoid)
 def sigmoid(x: Value) -> Curve:
     """1 / (1 + exp(−x)).
 
