@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,6 @@ from gpuact.runtime.rule import Dtypes, Input
 
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 _EMPTY = {Dtypes.INTEGER: np.int64, Dtypes.BOOLEAN: np.bool_}
-
-Adopt = Callable[[str, Any], tuple[Backend, Array]]
 
 
 def places(out: Any, count: int) -> tuple[Any, ...]:
