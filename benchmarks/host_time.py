@@ -25,19 +25,15 @@ ROWS, WIDTH, VOCABULARY = 2048, 4096, 128_256
 _addresses = itertools.count(2**40, 2**36)
 
 
-class MockArray:
+class ndarray:
     """What gpuact reads of a contiguous `cupy.ndarray`."""
 
-    flags, device = SimpleNamespace(c_contiguous=True), SimpleNamespace(id=0)
+    __module__ = "cupy"
 
     def __init__(self, shape: tuple[int, ...], dtype: Any = np.float16) -> None:
-        self.shape, self.dtype, self.size = shape, np.dtype(dtype), math.prod(shape)
-        self.itemsize, self.data = self.dtype.itemsize, SimpleNamespace(ptr=next(_addresses) % 2**59)
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        size = self.itemsize
-        return (size * self.shape[1], size) if len(self.shape) == 2 else (size,) * len(self.shape)
+        self.shape, self.dtype = shape, np.dtype(dtype)
+        self.data, size = SimpleNamespace(ptr=next(_addresses) % 2**59, device_id=0), self.dtype.itemsize
+        self.strides = (size * shape[1], size) if len(shape) == 2 else (size,) * len(shape)
 
 
 class MockDriver:
@@ -47,6 +43,9 @@ class MockDriver:
         values = {"MAJOR": 9, "MINOR": 0, "COUNT": 132, "OPTIN": 227 * 1024}
         return 0, values[attribute.name.rpartition("_")[2]]
 
+    def cuLaunchKernel(self, *arguments: Any) -> tuple[int]:
+        return (0,)
+
     def __getattr__(self, name: str) -> Callable[..., tuple[int, int]]:
         return vars(self).setdefault(name, lambda *arguments: (0, 0))
 
@@ -55,22 +54,24 @@ def install_mocks() -> None:
     from gpuact.kernels.cuda import driver
 
     stream = SimpleNamespace(ptr=0)
-    cuda = SimpleNamespace(get_current_stream=lambda: stream, runtime=SimpleNamespace(getDevice=lambda: 0))
-    sys.modules["cupy"] = SimpleNamespace(ndarray=MockArray, empty=MockArray, cuda=cuda)
+    cuda = SimpleNamespace(
+        get_current_stream=lambda device: stream, runtime=SimpleNamespace(getDevice=lambda: 0)
+    )
+    sys.modules["cupy"] = SimpleNamespace(ndarray=ndarray, cuda=cuda)
     driver.api = MockDriver()
     import gpuact.runtime.cuda  # noqa: F401
 
 
-def _like(count: int) -> Callable[[int], list[MockArray]]:
-    return lambda rows: [MockArray((rows, WIDTH)) for _ in range(count)]
+def _like(count: int) -> Callable[[int], list[ndarray]]:
+    return lambda rows: [ndarray((rows, WIDTH)) for _ in range(count)]
 
 
-def _with_bias(count: int) -> Callable[[int], list[MockArray]]:
-    return lambda rows: [*_like(1)(rows), MockArray((WIDTH,)), *_like(count - 1)(rows)]
+def _with_bias(count: int) -> Callable[[int], list[ndarray]]:
+    return lambda rows: [*_like(1)(rows), ndarray((WIDTH,)), *_like(count - 1)(rows)]
 
 
-def _with_labels(rows: int) -> list[MockArray]:
-    return [MockArray((rows, VOCABULARY)), MockArray((rows,), np.int64)]
+def _with_labels(rows: int) -> list[ndarray]:
+    return [ndarray((rows, VOCABULARY)), ndarray((rows,), np.int64)]
 
 
 BIAS_GELU = ga.bias_act.bind(activation="gelu")
@@ -90,11 +91,11 @@ CASES = {
 
 
 def measure(
-    call: Callable[..., Any], make: Callable[[int], list[MockArray]], replaced: list[int]
+    call: Callable[..., Any], make: Callable[[int], list[ndarray]], replaced: list[int]
 ) -> dict[str, float]:
     """Microseconds for each way to call: the best of several rounds, which take the ways in turn."""
 
-    def out(arrays: list[MockArray]) -> Any:
+    def out(arrays: list[ndarray]) -> Any:
         return arrays[replaced[0]] if len(replaced) == 1 else tuple(arrays[k] for k in replaced)
 
     inputs, new_rows, best = make(ROWS), itertools.count(ROWS + 1), {}

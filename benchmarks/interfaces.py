@@ -7,11 +7,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import permutations
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -110,21 +109,6 @@ def _one_thread() -> Iterator[None]:
 
 def after_matmul_on_one_thread(cell: Cell) -> Contender:
     return after_matmul(cell)._replace(setting=_one_thread)
-
-
-def with_launch_shape(threads: int, vectors: int) -> Entrant:
-    @cache
-    def backend(index: int) -> Any:
-        from gpuact.runtime import cuda
-
-        return cuda.Device(index, cuda.MapShape(threads, vectors))
-
-    def setting() -> Any:
-        from gpuact.runtime.cuda import BACKENDS, cupy
-
-        return mock.patch.dict(BACKENDS, {cupy.ndarray: lambda array: backend(array.device.id)})
-
-    return lambda cell: plain(cell)._replace(setting=setting)
 
 
 @contextmanager

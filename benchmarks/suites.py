@@ -245,13 +245,6 @@ def _cuda_suites() -> Iterator[Suite]:
     shapes += _cross(["gelu"], ["forward"], SINGLE, [GPU_SHAPE], VIEWS)
     yield Suite("shapes", shapes, everyone, events)
 
-    tunings = {
-        f"{threads}×{vectors}": interfaces.with_launch_shape(threads, vectors)
-        for threads, vectors in product((128, 256, 512, 1024), (1, 2, 4))
-    }
-    tuned = _cross(["relu", "gelu", "swiglu", "bias_gelu"], BOTH, COMMON, [GPU_SHAPE])
-    yield Suite("launch", tuned, ours | tunings, events)
-
     # The longest comes last, in case the run is cut short.
     yield Suite("grid", _cross([*GATED, *BIASED, *GRID_OPS], BOTH, DTYPES, [GPU_SHAPE]), everyone, events)
 

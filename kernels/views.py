@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -89,7 +88,6 @@ def c_order(ndim: int) -> Shape:
     return tuple(range(ndim))[::-1]
 
 
-@functools.lru_cache(maxsize=512)
 def memory_order(shape: Shape, strides: Shape) -> Shape:
     """Axes from innermost to outermost. Those that take no steps keep their place in C order."""
     backwards = c_order(len(shape))

@@ -83,12 +83,12 @@ def planning_for(device):
     from gpuact.kernels.cuda import driver
     from gpuact.runtime import cuda
 
-    backend = cuda.Device(0)
-    with (
-        mock.patch.object(driver, "device", return_value=device),
-        mock.patch.dict(cuda.BACKENDS, {cuda.cupy.ndarray: lambda array: backend}),
-    ):
-        yield
+    cuda.device.cache_clear()
+    try:
+        with mock.patch.object(driver, "device", return_value=device):
+            yield
+    finally:
+        cuda.device.cache_clear()
 
 
 def smaller_gpu(**limits):

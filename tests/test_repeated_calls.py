@@ -10,6 +10,7 @@ import pytest
 
 import gpuact as ga
 from gpuact.kernels.cpu import threads
+from gpuact.runtime import planning
 from gpuact.runtime.routine import Routine
 from tests.arrays import assert_identical
 
@@ -117,7 +118,7 @@ def test_compiled_code_counts_its_references():
 )
 def test_familiar_layouts_are_not_planned_again(backend, call):
     call(*(backend.put(normal(8, 8, seed=seed)) for seed in (0, 1)))
-    with mock.patch.object(Routine, "_plan", side_effect=AssertionError):
+    with mock.patch.object(planning, "plan_call", side_effect=AssertionError):
         call(*(backend.put(normal(8, 8, seed=seed)) for seed in (2, 3)))
 
 

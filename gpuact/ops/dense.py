@@ -35,7 +35,7 @@ class _Matrix(NamedTuple):
         return _Matrix(self.view, not self.is_transposed)
 
     def of(self, array: Any) -> Any:
-        *rows, columns = self.view.shape
+        *rows, columns = array.shape
         matrix = array.reshape(math.prod(rows), columns)
         return matrix.T if self.is_transposed else matrix
 

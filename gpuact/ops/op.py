@@ -6,7 +6,7 @@ import inspect
 import operator
 from collections.abc import Callable, Mapping
 from types import MappingProxyType, NoneType
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy import ndarray
@@ -17,6 +17,7 @@ from gpuact.ops.compiling import compiler, run_while_compiling
 from gpuact.ops.declaration import Declaration, Definition, Params
 from gpuact.ops.parameters import REQUIRED
 from gpuact.runtime.backend import Array
+from gpuact.runtime.lazy import lazy
 from gpuact.runtime.rule import DY, Input
 from gpuact.runtime.task import Pullback, Shortcut, Task, decline, shortcut_maker
 
@@ -25,16 +26,6 @@ T = TypeVar("T")
 _MOST_BOUND = 64
 _EXACT = {str, int, bool, NoneType}
 _UNSEEN: tuple[Any, Any] = None, None
-
-
-class _lazy(Generic[T]):
-    """`functools.cached_property` without the lock, which a forked child could inherit held."""
-
-    def __init__(self, compute: Callable[[Any], T]) -> None:
-        self._compute = compute
-
-    def __get__(self, op: Any, owner: type) -> T:
-        return self if op is None else vars(op).setdefault(self._compute.__name__, self._compute(op))  # type: ignore[return-value]
 
 
 class _Stored(NamedTuple):
@@ -56,7 +47,7 @@ class Op:
     _defaults: dict[str, Any]
     _params: dict[str, Any]
     _bound: dict[Any, tuple[Self, Any]]
-    _shortcuts: dict[type, Shortcut]
+    _shortcuts: dict[tuple[str, type], Shortcut]
     _is_volatile: bool
 
     def __init__(
@@ -93,8 +84,8 @@ class Op:
             if op is not None and (y := op._forward(inputs, out)) is not None:
                 return y
         elif inputs and not (keywords or compiler()):
-            shortcut = self._shortcuts.get(type(inputs[0])) or self._shortcut_for(type(inputs[0]))
-            if (y := shortcut(inputs, out)) is not None:
+            key = "forward", type(inputs[0])
+            if (y := (self._shortcuts.get(key) or self._shortcut_for(*key))(inputs, out)) is not None:
                 return y
         return self._apply("forward", inputs, out, keywords)
 
@@ -103,6 +94,10 @@ class Op:
         if inputs and type(inputs[0]) is ndarray:
             op = self._bound.get(_exactly(keywords, id), _UNSEEN)[0] if keywords else self
             if op is not None and (dx := op._backward(inputs, out)) is not None:
+                return dx
+        elif inputs and not (keywords or compiler()):
+            key = "backward", type(inputs[0])
+            if (dx := (self._shortcuts.get(key) or self._shortcut_for(*key))(inputs, out)) is not None:
                 return dx
         return self._apply("backward", inputs, out, keywords)
 
@@ -177,18 +172,18 @@ class Op:
         is_named = define == self.declaration.define and not self._is_volatile
         return definition and Task(self.name, *definition, self._params if is_named else None)
 
-    @_lazy
+    @lazy
     def _complete(self) -> dict[str, Any]:
         for name, value in self._params.items():
             if value is REQUIRED:
                 raise TypeError(f"{self.name} needs {name}=...")
         return self._params
 
-    @_lazy
+    @lazy
     def _task(self) -> Task:
         return self._task_of(self.declaration.define)
 
-    @_lazy
+    @lazy
     def task_from_output(self) -> Task:
         if (task := self._task_of(self.declaration.define_from_output)) is None:
             raise ValueError(
@@ -196,17 +191,18 @@ class Op:
             )
         return task
 
-    @_lazy
+    @lazy
     def _forward(self) -> Shortcut:
         return decline if self._is_volatile else self._task.shortcut("forward")
 
-    @_lazy
+    @lazy
     def _backward(self) -> Shortcut:
         return decline if self._is_volatile else self._task.shortcut("backward")
 
-    def _shortcut_for(self, kind: type) -> Shortcut:
+    def _shortcut_for(self, method: str, kind: type) -> Shortcut:
         has_one = shortcut_maker(kind) and not self._is_volatile
-        return self._shortcuts.setdefault(kind, self._task.shortcut("forward", kind) if has_one else decline)
+        shortcut = self._task.shortcut(method, kind) if has_one else decline
+        return self._shortcuts.setdefault((method, kind), shortcut)
 
     # Parameters
 

@@ -25,6 +25,7 @@ class Backend(abc.ABC):
 
     library: Any
     is_host = False
+    strides_count_bytes = True
 
     @abc.abstractmethod
     def __str__(self) -> str:
@@ -32,14 +33,17 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def key(self, arrays: Sequence[Array]) -> tuple[Any, ...] | None:
-        """All that a plan may depend on, but for overlap; None unless each is None or an array of ours."""
+        """All that a plan may depend on; None unless each is None or an array of ours.
+
+        On a GPU, that is None or (dtype, shape, strides, address) for each array, and then the stream.
+        """
 
     @abc.abstractmethod
     def address(self, array: Array) -> int: ...
 
-    @abc.abstractmethod
     def buffers(self, arrays: Sequence[Array]) -> tuple[Any, ...]:
-        """The arrays, as this backend's launches take them."""
+        """The arrays, as launches on the host take them."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def planner(
@@ -53,10 +57,6 @@ class Backend(abc.ABC):
     def view(self, array: Array, slot: int) -> View:
         return View(array.dtype, array.shape, array.strides, slot)
 
-    def misalignment(self, array: Array) -> int:
-        """How far past a boundary that matters to the kernels the array starts."""
-        return 0
-
     def is_read_only(self, array: Array) -> bool:
         return False
 
@@ -69,17 +69,17 @@ class Backend(abc.ABC):
 
     def allocator(self, dtype: np.dtype, shape: Shape, order: Sequence[int]) -> Callable[[], Array]:
         """Makes packed arrays whose axes lie in that order, from the innermost."""
-        outermost_first = list(order)[::-1]
-        allocate = self._in_c_order(dtype, tuple(shape[axis] for axis in outermost_first))
+        outermost_first, empty = list(order)[::-1], self._empty_for(dtype, shape)
+        stored = tuple(shape[axis] for axis in outermost_first)
         if outermost_first == sorted(outermost_first):
-            return allocate
+            return functools.partial(empty, stored, dtype)
         back = [outermost_first.index(axis) for axis in range(len(shape))]
-        return lambda: allocate().transpose(*back)
+        return functools.partial(_transposed, empty, stored, dtype, back)
 
-    def _in_c_order(self, dtype: np.dtype, shape: Shape) -> Callable[[], Array]:
-        return functools.partial(self.library.empty, shape, dtype)
+    def _empty_for(self, dtype: np.dtype, shape: Shape) -> Callable[[Shape, np.dtype], Array]:
+        return self.library.ndarray
 
-    # Contiguous arrays that are alike need no planning, whatever their size.
+    # On the host, contiguous arrays that are alike need no planning, whatever their size.
 
     def flat_size(self, arrays: Sequence[Array]) -> int:
         """The size of arrays of ours that have one shape and dtype, and suit a `flat` launch; otherwise 0."""
@@ -90,4 +90,8 @@ class Backend(abc.ABC):
         raise NotImplementedError
 
     def empty_like(self, array: Array) -> Array:
-        return self.library.empty(array.shape, array.dtype)
+        raise NotImplementedError
+
+
+def _transposed(empty: Callable[..., Array], shape: Shape, dtype: np.dtype, axes: Sequence[int]) -> Array:
+    return empty(shape, dtype).transpose(*axes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.metadata
+import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpuact.kernels.plan import Allocate, Launch, Planner
-from gpuact.kernels.specs import BFLOAT16, FLOAT32, Recipe
+from gpuact.kernels.specs import BFLOAT16, FLOAT32
 from gpuact.kernels.views import Shape
 from gpuact.runtime.backend import BACKENDS, Array, Backend
 
@@ -26,7 +27,7 @@ except ImportError as error:
     ) from error
 
 from gpuact.kernels.cuda import driver
-from gpuact.kernels.cuda.planner import DEFAULT_SHAPE, CudaPlanner, MapShape, flat
+from gpuact.kernels.cuda.planner import CudaPlanner
 
 _FLAGS, _READ_ONLY = 3, 1  # in DLManagedTensorVersioned
 _capsule_words = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_uint64), ctypes.py_object, ctypes.c_char_p)(
@@ -37,34 +38,27 @@ _capsule_words = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_uint64), ctypes.py_ob
 class Device(Backend):
     library = cupy
 
-    def __init__(self, index: int, map_shape: MapShape = DEFAULT_SHAPE) -> None:
-        self.index, self.map_shape = index, map_shape
+    def __init__(self, index: int) -> None:
+        self.index = index
 
     def __str__(self) -> str:
         return f"on GPU {self.index}"
 
     def key(self, arrays: Sequence[Array]) -> tuple[Any, ...] | None:
-        key: tuple[Any, ...] = (self,)
+        facts: tuple[Any, ...] = ()
         for x in arrays:
-            if x is None:
-                key += (None,)
-            elif type(x) is cupy.ndarray and x.device.id == self.index:
-                key += x.dtype, x.shape, x.strides, x.data.ptr % 16
+            if type(x) is cupy.ndarray and (memory := x.data).device_id == self.index:
+                facts += ((x.dtype, x.shape, x.strides, memory.ptr),)
+            elif x is None:
+                facts += (None,)
             else:
                 return None
-        return key
+        return facts + (cupy.cuda.get_current_stream(self.index).ptr,)  # noqa: RUF005 (unpacking is slower)
 
-    def address(self, array: Array) -> int:
-        return array.data.ptr
-
-    def misalignment(self, array: Array) -> int:
-        return array.data.ptr % 16
-
-    def buffers(self, arrays: Sequence[Array]) -> tuple[Any, ...]:
-        return (*[0 if x is None else x.data.ptr for x in arrays], cupy.cuda.get_current_stream().ptr)
+    address = operator.attrgetter("data.ptr")  # type: ignore[assignment]
 
     def planner(self, allocate: Allocate, launch: Callable[[Launch], None], misalignments: Shape) -> Planner:
-        return CudaPlanner(allocate, launch, self.index, misalignments, self.map_shape)
+        return CudaPlanner(allocate, launch, self.index, misalignments)
 
     def as_current(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if cupy.cuda.runtime.getDevice() == self.index:
@@ -75,22 +69,10 @@ class Device(Backend):
     def matmul_type(self, dtype: np.dtype) -> np.dtype:
         return FLOAT32 if dtype == BFLOAT16 and driver.device(self.index).capability < (8, 0) else dtype
 
-    def flat_size(self, arrays: Sequence[Array]) -> int:
-        first = arrays[0]
-        for x in arrays:
-            if not (type(x) is cupy.ndarray and x.device.id == self.index and x.flags.c_contiguous):
-                return 0
-            if x is not first and (x.shape != first.shape or x.dtype != first.dtype):
-                return 0
-        return first.size
-
-    def flat(self, recipe: Recipe, dtype: np.dtype, inputs: int) -> Launch:
-        return flat(recipe, dtype, inputs, self.index, self.map_shape)
-
 
 device = functools.cache(Device)
 
-BACKENDS[cupy.ndarray] = lambda array: device(array.device.id)
+BACKENDS[cupy.ndarray] = lambda array: device(array.data.device_id)
 
 
 def adopt(array: Any) -> tuple[Device, Array]:

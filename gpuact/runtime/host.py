@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -53,9 +52,8 @@ class Host(Backend):
     def is_read_only(self, array: Array) -> bool:
         return not array.flags.writeable
 
-    def _in_c_order(self, dtype: np.dtype, shape: Shape) -> Callable[[], Array]:
-        is_large = math.prod(shape) * dtype.itemsize >= LARGE_BYTES
-        return functools.partial(recycling.empty if is_large else np.empty, shape, dtype)
+    def _empty_for(self, dtype: np.dtype, shape: Shape) -> Callable[[Shape, np.dtype], Array]:
+        return recycling.empty if math.prod(shape) * dtype.itemsize >= LARGE_BYTES else np.empty
 
 
 HOST = Host()

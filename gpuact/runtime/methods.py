@@ -11,6 +11,7 @@ import numpy as np
 from gpuact.kernels.specs import BIT, FLOAT32, NATIVE_FLOATS
 from gpuact.kernels.views import View
 from gpuact.runtime import overlap
+from gpuact.runtime.lazy import lazy
 from gpuact.runtime.program import Layout, Plan
 from gpuact.runtime.rule import DY, RESULT, Dtypes, Input, Kept, Rule, require_shape
 
@@ -19,15 +20,25 @@ _KINDS = {Dtypes.INTEGER: ("iu", "pass integers"), Dtypes.BOOLEAN: ("b", "pass b
 
 class Method(abc.ABC):
     name: str
-    places = 1
-    """How many results `out` has a place for."""
-    originals: Sequence[View] = ()
+    originals: tuple[View, ...] = ()
     keeps: Sequence[Kept] = ()
     """Of a pullback: the inputs of the forward call, and what that kept."""
 
     def __init__(self, rule: Rule) -> None:
-        self.rule, self.inputs = rule, rule.inputs
-        self.has_options = any(spec.is_optional for spec in rule.inputs)
+        self.rule = rule
+
+    @lazy
+    def inputs(self) -> tuple[Input, ...]:
+        return self.rule.inputs
+
+    @lazy
+    def places(self) -> int:
+        """How many results `out` has a place for."""
+        return 1
+
+    @lazy
+    def has_options(self) -> bool:
+        return any(spec.is_optional for spec in self.rule.inputs)
 
     def present(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """Without the optional inputs that are absent."""
@@ -66,9 +77,13 @@ class Forward(Method):
 class Backward(Method):
     name = "backward"
 
-    def __init__(self, rule: Rule) -> None:
-        super().__init__(rule)
-        self.inputs, self.places = (*rule.inputs, DY), sum(spec.has_gradient for spec in rule.inputs)
+    @lazy
+    def inputs(self) -> tuple[Input, ...]:
+        return *self.rule.inputs, DY
+
+    @lazy
+    def places(self) -> int:
+        return sum(spec.has_gradient for spec in self.rule.inputs)
 
     def layouts(self, views: Sequence[View]) -> list[Layout | None]:
         _require_dy(views[-1], self.result(views))
@@ -108,20 +123,28 @@ class Vjp(Forward):
         return [y, *kept]
 
 
-class Pullback(Method):
+class Pullback(Backward):
     """The way back from a `Vjp` on inputs like `originals`. It takes what was kept, then dy."""
 
     name = "pullback"
 
-    def __init__(self, rule: Rule, originals: Sequence[View], keeps: Sequence[Kept]) -> None:
-        super().__init__(rule)
-        self.originals, self.keeps = originals, keeps
-        self._result, self._gradients = rule.result(*originals), _gradients(rule, originals)
-        known = {k: view and Layout.like(view) for k, view in enumerate(originals)} | {RESULT: self._result}
-        self._kept = [item if isinstance(item, Layout) else known[item] for item in keeps]
-        names = [rule.inputs[k].name if isinstance(k, int) and k != RESULT else "the output" for k in keeps]
-        self.inputs = (*(Input(name, is_optional=True) for name in names), DY)
-        self.places = len(self._gradients)
+    def __init__(self, rule: Rule, originals: tuple[View, ...], keeps: Sequence[Kept]) -> None:
+        self.rule, self.originals, self.keeps = rule, originals, keeps
+
+    @lazy
+    def inputs(self) -> tuple[Input, ...]:
+        names = {k: spec.name for k, spec in enumerate(self.rule.inputs)}
+        kept = [names.get(k if isinstance(k, int) else RESULT, "the output") for k in self.keeps]
+        return *(Input(name, is_optional=True) for name in kept), DY
+
+    @lazy
+    def _result(self) -> Layout:
+        return self.rule.result(*self.originals)
+
+    @lazy
+    def _kept(self) -> list[Layout]:
+        known = {k: view and Layout.like(view) for k, view in enumerate(self.originals)}
+        return [k if isinstance(k, Layout) else known.get(k, self._result) for k in self.keeps]
 
     def result(self, views: Sequence[View]) -> Layout:
         return self._result
@@ -136,7 +159,7 @@ class Pullback(Method):
             if layout and layout.dtype is BIT and not view.is_in_c_order:
                 raise ValueError("a pullback's mask is no longer contiguous")
         _require_dy(views[-1], self._result)
-        return self._gradients
+        return _gradients(self.rule, self.originals)
 
     def plan(self, plan: Plan, views: Sequence[View], results: list[View]) -> list[View]:
         pairs = zip(self._kept, views, strict=False)
@@ -185,5 +208,5 @@ def require_place(name: str, out: View, layout: Layout | None) -> None:
         raise ValueError(f"{name} is for the gradient of an input that is None; pass None there too")
     require_dtype(Input(name), out.dtype, "the result", layout.dtype)
     require_shape(name, out, "the result", layout.shape)
-    if overlap.overlaps_itself(out.shape, out.strides, out.dtype.itemsize):
+    if overlap.overlaps_itself(out):
         raise ValueError(f"{name} overlaps itself, as a broadcast view does; pass a copy of it")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import types
 from typing import Any
 
 import numpy as np
 
+from gpuact.kernels.sizes import is_between
 from gpuact.kernels.views import Shape, View
 
 _PATIENCE: Any = 100_000
@@ -25,7 +25,7 @@ def reach(a: View, b: View) -> tuple[int, int]:
 def overlaps(a: View, b: View, distance: int) -> bool:
     low, high = reach(a, b)
     outlines = ((view.shape, view.strides, view.dtype.itemsize) for view in (a, b))
-    return low < distance < high and _share(distance, *outlines)
+    return is_between(low, distance, high) and (distance == 0 or _share(distance, *outlines))
 
 
 def coincide(a: View, b: View, distance: int) -> bool:
@@ -34,8 +34,15 @@ def coincide(a: View, b: View, distance: int) -> bool:
     return is_alike and all(n == 1 or s == t for n, s, t in zip(a.shape, a.strides, b.strides, strict=True))
 
 
-@functools.lru_cache(maxsize=512)
-def overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
+def overlaps_itself(view: View) -> bool:
+    shape, strides, itemsize = view.shape, view.strides, view.dtype.itemsize
+    covered = itemsize
+    for axis in view.order:
+        if shape[axis] > 1 and abs(strides[axis]) < covered:
+            break
+        covered += (shape[axis] - 1) * abs(strides[axis])
+    else:
+        return False
     # Two colliding indices first differ on some axis. Shift them so that one is 0 up to and including it.
     return 0 not in shape and any(
         _share(
@@ -52,10 +59,10 @@ def _extent(view: View) -> tuple[int, int]:
     return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + view.dtype.itemsize
 
 
-@functools.lru_cache(maxsize=512)
-def _share(distance: int, a: tuple[Shape, Shape, int], b: tuple[Shape, Shape, int]) -> bool:
+def _share(distance: int, *outlines: tuple[Shape, Shape, int]) -> bool:
+    a, b = ((tuple(map(int, shape)), tuple(map(int, strides)), size) for shape, strides, size in outlines)
     try:
-        return np.shares_memory(_outline(0, *a), _outline(distance, *b), max_work=_PATIENCE)
+        return np.shares_memory(_outline(0, *a), _outline(int(distance), *b), max_work=_PATIENCE)
     except np.exceptions.TooHardError:
         return True
 

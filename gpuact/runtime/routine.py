@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +14,13 @@ from gpuact.kernels.float_mode import default_float_mode
 from gpuact.kernels.plan import Launch
 from gpuact.kernels.specs import FLOATS
 from gpuact.kernels.views import View
-from gpuact.runtime import methods, overlap
+from gpuact.runtime import methods, planning
 from gpuact.runtime.backend import Array, Backend
 from gpuact.runtime.host import HOST
 from gpuact.runtime.methods import Method
-from gpuact.runtime.program import Layout, Plan, Program
+from gpuact.runtime.program import Layout, Program
 from gpuact.runtime.rule import Rule
+from gpuact.runtime.script import Script, ScriptWriter
 
 _MOST_PROGRAMS = 512
 
@@ -32,100 +33,111 @@ class WayBack(NamedTuple):
     """Of what is kept beyond the inputs."""
 
 
-class Routine:
-    """One method of one rule, with its programs."""
+Answer = tuple[list[Array], WayBack | None]
+"""A call's results and, for a vjp, the way back."""
 
-    def __init__(self, method: Method) -> None:
-        self.method, self.flat_recipe = method, method.rule.flat(method.name)
+
+class Routine:
+    """One method of one rule: with a program for each layout on the host, and with scripts on a GPU."""
+
+    def __init__(self, method: Method, scripts: dict[Backend, tuple[Script, ...]] | None = None) -> None:
+        """The pullbacks of one rule, whatever their sizes, share their `scripts`."""
+        self.method, self._scripts = method, {} if scripts is None else scripts
+        self.flat_recipe = method.rule.flat(method.name)
         self.shortcut = entry.Shortcut() if method.name in ("forward", "backward") else None
         self._programs: dict[Any, tuple[Program, WayBack | None]] = {}
-        self._reaches: dict[Any, list[tuple[int, int, int, int]]] = {}
+        self._reaches: dict[Any, planning.Reaches] = {}
         self.flat_launches: dict[Any, Launch | None] = {}
 
     def run(
         self, backend: Backend, numbers: np.ndarray, inputs: tuple[Array, ...], outs: tuple[Array, ...] = ()
-    ) -> tuple[list[Array], WayBack | None] | None:
-        """The results and, for a vjp, the way back; None if any array is not one of this backend's.
+    ) -> Answer | None:
+        """None if any array is not one of this backend's.
 
         `outs` is empty, or has an array or None for each of the method's places.
         """
         arrays = inputs + outs
+        if not backend.is_host:
+            return backend.as_current(self.replay, backend, numbers, arrays) or backend.as_current(
+                self._run_new_script, backend, numbers, arrays
+            )
         size = self.flat_recipe and backend is not HOST and backend.flat_size(arrays)
         if (key := () if size else backend.key(arrays)) is None:
             return None
-        for out in outs:
+        for slot, out in enumerate(outs, len(inputs)) if outs else ():
             if out is not None and backend.is_read_only(out):
-                raise ValueError(
-                    f"{self._out_name(inputs, outs, out)} is read-only; pass an array that can be written"
-                )
-        if size and (results := backend.as_current(self._run_flat, backend, numbers, inputs, outs, size)):
+                name = planning.out_name(self.method, arrays, slot)
+                raise ValueError(f"{name} is read-only; pass an array that can be written")
+        if size and (results := self._run_flat(backend, numbers, inputs, outs, size)):
             return results, None
         key = key or backend.key(arrays) or ()
         if outs:
-            key += (self._distances(backend, key, arrays, len(inputs)),)
+            key += (self._distances(backend, key, arrays),)
         if (found := self._programs.get(key)) is None:
-            found = backend.as_current(self._plan, backend, inputs, outs, key[-1] if outs else ())
-            _remember(self._programs, key, found)
-        program, way = found
-        if backend.is_host:
-            return program.run(numbers, arrays), way
-        return backend.as_current(program.run, numbers, arrays), way
+            _remember(self._programs, key, found := self._plan(backend, arrays, key[-1] if outs else ()))
+        return found[0].run(numbers, arrays), found[1]
 
-    def _distances(
-        self, backend: Backend, key: Any, arrays: tuple[Array, ...], inputs: int
-    ) -> tuple[tuple[int, int, int], ...]:
-        """For each array and `out` whose extents meet: their slots, and the distance from the first."""
+    # On a GPU
+
+    def replay(self, backend: Backend, numbers: np.ndarray, arrays: tuple[Array, ...]) -> Answer | None:
+        """On the current device. None unless a script covers these inputs and outs."""
+        if (facts := backend.key(arrays)) is None:
+            return None
+        facts += self.method.originals
+        for script in (scripts := self._scripts.get(backend, ())):
+            if answer := script(numbers, arrays, facts):
+                if script is not scripts[0]:
+                    self._put_first(backend, script)
+                return answer
+        return None
+
+    def _put_first(self, backend: Backend, script: Script) -> None:
+        others = [other for other in self._scripts.get(backend, ()) if other is not script]
+        self._scripts[backend] = script, *others[:_MOST_PROGRAMS]
+
+    def _run_new_script(
+        self, backend: Backend, numbers: np.ndarray, arrays: tuple[Array, ...]
+    ) -> Answer | None:
+        if (facts := backend.key(arrays)) is None:
+            return None
+        self._put_first(backend, script := self._write_script(backend, arrays, facts))
+        return script(numbers, arrays, facts + self.method.originals)
+
+    @default_float_mode()
+    def _write_script(self, backend: Backend, arrays: tuple[Array, ...], facts: Sequence[Any]) -> Script:
+        writer, method, rule = ScriptWriter(backend), self.method, self.method.rule
+        views = list(map(writer.array, planning.views_of(backend, arrays), facts))
+        if originals := writer.originals(method.originals):
+            method = methods.Pullback(rule, originals, rule.keeps(backend, *originals))
+        misalignments = tuple([int(address % 16) for address in writer.addresses])
+        distances = planning.distances_of(planning.reaches_of(method, views), writer.addresses)
+        program, _, nbytes = planning.plan_call(method, backend, arrays, views, misalignments, distances)
+        if not isinstance(method, methods.Vjp):
+            return writer.finish(program, None)
+        given = tuple(views[: len(rule.inputs)])
+        pullback: Any = partial(methods.Pullback, rule, given, rule.keeps(backend, *given))
+        routine: Any = partial(Routine, pullback, routines(rule).pullback_scripts)
+        return writer.finish(program, partial(WayBack, routine, nbytes))
+
+    # On the host
+
+    def _distances(self, backend: Backend, key: Any, arrays: tuple[Array, ...]) -> planning.Distances:
         if (reaches := self._reaches.get(key)) is None:
-            views = [backend.view(array, slot) for slot, array in enumerate(arrays) if array is not None]
-            pairs = [(a, b) for b in views if b.slot >= inputs for a in views if a.slot < b.slot]
-            _remember(
-                self._reaches, key, reaches := [(a.slot, b.slot, *overlap.reach(a, b)) for a, b in pairs]
-            )
-        starts = [0 if array is None else backend.address(array) for array in arrays]
-        return tuple(
-            [
-                (a, b, starts[b] - starts[a])
-                for a, b, low, high in reaches
-                if low < starts[b] - starts[a] < high
-            ]
-        )
+            reaches = planning.reaches_of(self.method, planning.views_of(backend, arrays))
+            _remember(self._reaches, key, reaches)
+        return planning.distances_of(reaches, [0 if x is None else backend.address(x) for x in arrays])
 
     @default_float_mode()
     def _plan(
-        self,
-        backend: Backend,
-        inputs: tuple[Array, ...],
-        outs: tuple[Array, ...],
-        distances: Sequence[tuple[int, int, int]],
+        self, backend: Backend, arrays: tuple[Array, ...], distances: planning.Distances
     ) -> tuple[Program, WayBack | None]:
-        method, arrays = self.method, inputs + outs
-        for spec, array in zip(method.inputs, inputs, strict=True):
-            if array is None and not spec.is_optional:
-                raise TypeError(f"{spec.name} is None; pass an array")
-        views: list[Any] = [
-            None if array is None else backend.view(array, slot) for slot, array in enumerate(arrays)
-        ]
-        given, places = views[: len(inputs)], [view for view in views[len(inputs) :] if view]
-        misalignments = tuple([0 if array is None else backend.misalignment(array) for array in arrays])
-        plan = Plan(backend, misalignments, places, {(a, b): distance for a, b, distance in distances})
-        layouts, results = method.layouts(given), []
-        for k, layout in enumerate(layouts):
-            if k < len(outs) and outs[k] is not None:
-                methods.require_place(self._out_name(inputs, outs, outs[k]), views[len(inputs) + k], layout)
-                results.append(views[len(inputs) + k])
-            else:
-                results.append(layout and plan.new(layout))
-        if any(plan.overlaps(a, b) for a in places for b in places):
-            raise ValueError("two arrays in out overlap; give each result its own memory")
-        returned = method.plan(plan, given, results)
-        plan.program.results.extend(view and view.slot for view in returned)
+        method, views, aligned = self.method, planning.views_of(backend, arrays), (0,) * len(arrays)
+        program, results, nbytes = planning.plan_call(method, backend, arrays, views, aligned, distances)
+        given = tuple(views[: len(method.inputs)])
         if backend is HOST and self.shortcut:
-            self._offer_shortcut(plan.program, [view for view in given if view], results)
-        if not isinstance(method, methods.Vjp):
-            return plan.program, None
-        extra = [view for view in returned[1:] if view and view not in given]
-        nbytes = sum(Layout.like(view).nbytes for view in extra)
-        return plan.program, WayBack(pullback_routine(method.rule, backend, tuple(given)), nbytes)
+            self._offer_shortcut(program, [view for view in given if view], results)
+        is_vjp = isinstance(method, methods.Vjp)
+        return program, WayBack(pullback_routine(method.rule, backend, given), nbytes) if is_vjp else None
 
     def _offer_shortcut(self, program: Program, inputs: list[View], results: list[View]) -> None:
         """Hand a program to compiled code if it is one launch on arrays that are alike and contiguous."""
@@ -144,12 +156,6 @@ class Routine:
             self.shortcut.add(
                 launch.job_for([view.slot for view in views]), first.dtype, first.shape, *counts
             )
-
-    def _out_name(self, inputs: tuple[Array, ...], outs: tuple[Array, ...], out: Array) -> str:
-        if len(outs) > 1:
-            return f"out[{[place is out for place in outs].index(True)}]"
-        names = [spec.name for spec, array in zip(self.method.inputs, inputs, strict=True) if array is out]
-        return f"{names[-1]}, which is written," if names else "out"
 
     def _run_flat(
         self,
@@ -185,17 +191,19 @@ def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
 class _Routines(dict[str, Routine]):
     def __init__(self, rule: Rule) -> None:
         self._rule = rule
+        self.pullback_scripts: dict[Backend, tuple[Script, ...]] = {}
 
     def __missing__(self, name: str) -> Routine:
         with default_float_mode():  # differentiating works out constants
             return self.setdefault(name, Routine(methods.METHODS[name](self._rule)))
 
 
-routines: Callable[[Rule], dict[str, Routine]] = functools.lru_cache(maxsize=512)(_Routines)
+routines: Callable[[Rule], _Routines] = lru_cache(maxsize=512)(_Routines)
 """A rule's routines, by the name of the method."""
 
 
-@functools.lru_cache(maxsize=512)
+@lru_cache(maxsize=512)
 def pullback_routine(rule: Rule, backend: Backend, originals: tuple[View, ...]) -> Routine:
     """The way back from a vjp on inputs with these layouts. It takes what was kept, then dy."""
-    return Routine(methods.Pullback(rule, originals, rule.keeps(backend, *originals)))
+    method = methods.Pullback(rule, originals, rule.keeps(backend, *originals))
+    return Routine(method, routines(rule).pullback_scripts)

@@ -29,7 +29,11 @@ _ADAPTERS = {
 }
 """By name, so that no framework is imported before one of its arrays arrives."""
 
-_SHORTCUTS = dict.fromkeys(("torch.Tensor", "torch.nn.parameter.Parameter"), "gpuact.interop.torch:shortcut")
+_SHORTCUTS = {
+    "torch.Tensor": "gpuact.interop.torch:shortcut",
+    "torch.nn.parameter.Parameter": "gpuact.interop.torch:shortcut",
+    "cupy.ndarray": "gpuact.interop.cupy:shortcut",
+}
 """By the name of an exact type. Each takes a task and a method's name, and gives a `Shortcut`."""
 
 
@@ -73,7 +77,7 @@ class Task:
         return Task, (self.name, self.rule, self.numbers.tolist())
 
     def shortcut(self, method: str, kind: type = ndarray) -> Shortcut:
-        """The whole of a call on contiguous arrays of that type. `run` supplies its jobs."""
+        """The whole of a familiar call on arrays of that type. `run` makes it familiar."""
         if (found := self._shortcuts.get((method, kind))) is None:
             make = shortcut_maker(kind)
             found = self._shortcuts[method, kind] = make(self, method) if make else decline

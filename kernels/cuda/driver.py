@@ -5,9 +5,12 @@ Numba's launcher takes ten times as long, and CuPy's needs a stream of its own k
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import struct
 import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cuda.bindings import driver as api
@@ -18,10 +21,18 @@ _RESERVED_SHARED_BYTES = 1024
 _DEVICE, _FUNCTION = api.CUdevice_attribute, api.CUfunction_attribute
 
 
+Start = Callable[..., None]
+"""Takes a stream, a grid and a kernel's parameters. Stream 0 is the legacy default stream."""
+
+
+def _failure(function: str, status: Any) -> RuntimeError:
+    return RuntimeError(f"the CUDA driver's {function} failed with {status.name}")
+
+
 def _call(function: Any, *arguments: Any) -> Any:
     status, *results = function(*arguments)
     if status:
-        raise RuntimeError(f"the CUDA driver's {function.__name__} failed with {status.name}")
+        raise _failure(function.__name__, status)
     return results[0] if results else None
 
 
@@ -56,25 +67,33 @@ class Device:
         self.capability, self.shared_bytes = (major, minor), shared_bytes - _RESERVED_SHARED_BYTES
         self._context = _call(api.cuDevicePrimaryCtxRetain, handle)
 
-    def load(self, cubin: bytes, name: str) -> Any:
-        _call(api.cuCtxPushCurrent, self._context)
-        try:
+    def load(self, cubin: bytes, name: str, parameters: struct.Struct) -> Start:
+        """Each of the kernel's parameters starts on a multiple of eight bytes."""
+        with self._as_current():
             kernel = _call(api.cuModuleGetFunction, _call(api.cuModuleLoadData, cubin), name.encode())
             attribute = _FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _call(api.cuFuncSetAttribute, kernel, attribute, self.shared_bytes)
-        finally:
-            api.cuCtxPopCurrent()
-        return kernel
+        pack, context = parameters.pack_into, int(self._context)
 
-    def launch(
-        self, kernel: Any, blocks: int, threads: int, shared_bytes: int, parameters: bytes, stream: int
-    ) -> None:
-        """Each parameter starts on a multiple of eight bytes. Stream 0 is the legacy default stream."""
-        cells, table = _parameters.cells_and_table
-        cells[: len(parameters)] = parameters
+        def start(stream: int, blocks: int, threads: int, shared_bytes: int, *values: Any) -> None:
+            if int(api.cuCtxGetCurrent()[1]) != context:
+                with self._as_current():
+                    return start(stream, blocks, threads, shared_bytes, *values)
+            cells, table = _parameters.cells_and_table
+            pack(cells, 0, *values)
+            (status,) = api.cuLaunchKernel(
+                kernel, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, table, 0
+            )
+            if status:
+                raise _failure("cuLaunchKernel", status)
+
+        return start
+
+    @contextlib.contextmanager
+    def _as_current(self) -> Iterator[None]:
         _call(api.cuCtxPushCurrent, self._context)
         try:
-            _call(api.cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, table, 0)
+            yield
         finally:
             api.cuCtxPopCurrent()
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import re
 import struct
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,93 +14,65 @@ from ..plan import Launch
 from ..specs import BIT
 from ..views import View
 from . import compiler
-from .driver import Device
+from .driver import Device, Start
 from .variant import Variant
 
 
-class Kernel:
-    """One of `kernels.py`, loaded on a device, with the arguments that follow its addresses and numbers."""
+class Kernel(NamedTuple):
+    """One of `kernels.py`, by its name and the arguments of its factory."""
 
-    def __init__(
-        self,
-        device: Device,
-        name: str,
-        variant: Variant,
-        options: tuple[int, ...],
-        views: Sequence[View],
-        *arguments: Any,
-    ) -> None:
-        fixed: list[int] = []
-        example = _flatten(arguments, fixed)
-        self.function, count = _load(device, name, variant, options, len(views), example)
-        self.fixed = struct.pack(f"{len(fixed)}q", *fixed)
-        self.variable = _packer(views, count, variant.spec.compute)
-        self.device = device
-
-    def launcher(self, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
-        start, function, variable, fixed = self.device.launch, self.function, self.variable, self.fixed
-
-        def launch(numbers: np.ndarray, buffers: Sequence[int]) -> None:
-            start(function, blocks, threads, shared_bytes, variable(numbers, buffers) + fixed, buffers[-1])
-
-        return launch
-
-    def launcher_of_any_size(self, tile: int, phase: int, threads: int) -> Launch:
-        """The size follows the stream, and replaces the last argument. A block takes `tile` elements."""
-        start, function, variable, fixed = self.device.launch, self.function, self.variable, self.fixed[:-8]
-
-        def launch(numbers: np.ndarray, buffers: Sequence[int]) -> None:
-            parameters = variable(numbers, buffers) + fixed + buffers[-1].to_bytes(8, "little")
-            start(function, -(-(buffers[-1] + phase) // tile), threads, 0, parameters, buffers[-2])
-
-        return launch
+    name: str
+    variant: Variant
+    options: tuple[int, ...] = ()
 
 
-def _flatten(arguments: tuple[Any, ...], flat: list[int]) -> tuple[Any, ...]:
+class Grid(NamedTuple):
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+
+
+def launch_of(device: Device, kernel: Kernel, grid: Grid, views: Sequence[View], *arguments: Any) -> Launch:
+    """The kernel takes the views' addresses, the numbers, and then `arguments`.
+
+    The launch starts nothing: it gives the call that would, for a script to make.
+    """
+    fixed: list[int] = []
+    start, count = _load(device, kernel, len(views), _flatten(arguments, fixed))
+
+    def launch(numbers: Any, buffers: Sequence[Any]) -> Any:
+        addresses = [
+            view.offset + (0 if view.slot is None else buffers[view.slot] * (8 if view.dtype is BIT else 1))
+            for view in views
+        ]
+        rounded = functools.partial(_rounded, numbers, kernel.variant.spec.compute.char) if count else b""
+        return functools.partial(start, buffers[-1], *grid, *addresses, rounded, *fixed)
+
+    return launch
+
+
+def _flatten(item: Any, flat: list[int]) -> Any:
     """Append the integers to `flat`, and give the same structure with zeros, which serves every size."""
-    if type(arguments) is tuple and arguments and type(arguments[0]) is int:
-        flat += arguments
-        return (0,) * len(arguments)
-    zeros: list[Any] = []
-    for item in arguments:
-        if type(item) is int:
-            flat.append(item)
-        zeros.append(0 if type(item) is int else _flatten(item, flat))
-    return tuple.__new__(type(arguments), zeros)
+    if isinstance(item, tuple):
+        return tuple.__new__(type(item), [_flatten(part, flat) for part in item])
+    flat.append(item)
+    return 0
 
 
-def _packer(
-    views: Sequence[View], count: int, compute: np.dtype
-) -> Callable[[np.ndarray, Sequence[int]], bytes]:
-    """The parameters that change from call to call: the addresses, then `count` numbers."""
-    pack = struct.Struct(f"{len(views)}q").pack
-    places = [(v.slot or 0, 0 if v.slot is None else 8 if v.dtype is BIT else 1, v.offset) for v in views]
-
-    def parameters(numbers: np.ndarray, buffers: Sequence[int]) -> bytes:
-        addresses = pack(*[buffers[slot] * scale + offset for slot, scale, offset in places])
-        return addresses + _rounded(numbers.tobytes(), count, compute) if count else addresses
-
-    return parameters
+def _rounded(numbers: np.ndarray, dtype: str) -> bytes:
+    return _in_cells(numbers.tobytes(), dtype)
 
 
 @functools.lru_cache(maxsize=512)
-def _rounded(numbers: bytes, count: int, compute: np.dtype) -> bytes:
+def _in_cells(numbers: bytes, dtype: str) -> bytes:
     with np.errstate(all="ignore"):
-        return b"".join(
-            x.tobytes().ljust(8, b"\0") for x in np.frombuffer(numbers, count=count).astype(compute)
-        )
+        return b"".join(x.tobytes().ljust(8, b"\0") for x in np.frombuffer(numbers).astype(dtype))
 
 
 @functools.cache
-def _load(
-    device: Device,
-    name: str,
-    variant: Variant,
-    options: tuple[int, ...],
-    operands: int,
-    example: tuple[Any, ...],
-) -> tuple[Any, int]:
-    """The kernel, and how many numbers it takes."""
+def _load(device: Device, kernel: Kernel, operands: int, example: tuple[Any, ...]) -> tuple[Start, int]:
+    """With how many numbers it takes."""
+    name, variant, options = kernel
     count, compute = variant.spec.recipe.numbers, variant.spec.compute
     fixed: list[int] = []
     arguments = (0,) * operands, (compute.type(0),) * count, *_flatten(example, fixed)
@@ -109,4 +81,5 @@ def _load(
     # The driver checks nothing.
     widths = [int(width) // 8 for width in re.findall(r"\.param\s+\.[a-z](\d+)", parameters)]
     assert widths == [8] * operands + [compute.itemsize] * count + [8] * len(fixed)
-    return device.load(compiler.link(ptx, variant.capability), entry), count
+    layout = struct.Struct(f"{operands}q{8 * count}s{len(fixed)}q")
+    return device.load(compiler.link(ptx, variant.capability), entry, layout), count

@@ -12,27 +12,19 @@ from ..specs import BIT, Operand, Recipe
 from ..views import Shape, View
 from . import driver
 from .planning import maps, rows, sums
-from .planning.maps import DEFAULT_SHAPE, MapShape, flat
 from .planning.operands import Operands
 from .planning.schedule import Schedule
-
-__all__ = ["DEFAULT_SHAPE", "CudaPlanner", "MapShape", "flat"]
 
 
 class CudaPlanner(Planner):
     """For the GPU of that index. `residues` are the slots' addresses modulo 16; later slots are aligned."""
 
     def __init__(
-        self,
-        allocate: Allocate,
-        launch: Callable[[Launch], None],
-        device: int,
-        residues: Sequence[int],
-        map_shape: MapShape = DEFAULT_SHAPE,
+        self, allocate: Allocate, launch: Callable[[Launch], None], device: int, residues: Sequence[int]
     ) -> None:
         super().__init__(allocate, launch)
         self._schedule = Schedule(driver.device(device), allocate, launch)
-        self._residues, self._map_shape = residues, map_shape
+        self._residues = residues
 
     def add_map(self, recipe: Recipe, shape: Shape, inputs: list[View], outputs: list[View]) -> None:
         views, masks = inputs + outputs, [view for view in outputs if view.dtype is BIT]
@@ -42,7 +34,7 @@ class CudaPlanner(Planner):
         operands = Operands.of(recipe, inputs, outputs, axes, self._residues)
         if any(output.shape != shape for output in outputs):
             sums.add(self._schedule, operands, axes)
-        elif not maps.add(self._schedule, operands, axes, self._map_shape):
+        elif not maps.add(self._schedule, operands, axes):
             # The masks go first, in case the other output takes an input's place.
             for chosen in (slice(-len(masks), None), slice(-len(masks))):
                 graph = recipe.map._replace(results=recipe.map.results[chosen]).pruned()

@@ -88,11 +88,11 @@ class Divisor(NamedTuple):
 
 def divisors(axes: Iterable[tuple[int, Shape]], is_wide: bool) -> tuple[Divisor, ...]:
     """For these lengths and strides. They are exact for any index below 2³⁰, or below 2⁶² if wide."""
-    one, found = 2**62 if is_wide else 2**30, []
-    for length, strides in axes:
+    one, found, (*inner, last) = 2**62 if is_wide else 2**30, [], axes
+    for length, strides in inner:
         shift = (length - 1).bit_length()
         found.append(Divisor(length, (one << shift) // length + 1, shift, strides))
-    return tuple(found)
+    return *found, Divisor(last[0], 0, 0, last[1])  # nothing is divided by the last
 
 
 NARROW_LIMIT = 2**29
@@ -125,7 +125,7 @@ class Walk(NamedTuple):
     exchange: int
     """Where in shared memory the warps of a team exchange totals."""
     size: int
-    """The first place's remaining elements. It comes last, so that a launch can replace it."""
+    """The first place's remaining elements."""
 
 
 class Sum(NamedTuple):

@@ -14,6 +14,7 @@ MULTIPROCESSORS = 132
 MAX_SHARED_BYTES = 227 * 1024
 
 SUCCESS = 0
+NO_CONTEXT = -1
 
 capability = (9, 0)
 
@@ -25,6 +26,7 @@ class Launch(NamedTuple):
     shared_bytes: int
     stream: int
     counts: Counts | None
+    arguments: list[int]
 
 
 launches = collections.deque(maxlen=0)
@@ -69,6 +71,10 @@ def cuDevicePrimaryCtxRetain(device):
     return SUCCESS, device
 
 
+def cuCtxGetCurrent():
+    return SUCCESS, _contexts.stack[-1] if _contexts.stack else NO_CONTEXT
+
+
 def cuCtxPushCurrent(context):
     _contexts.stack.append(context)
     return (SUCCESS,)
@@ -105,5 +111,6 @@ def cuLaunchKernel(kernel, gx, gy, gz, bx, by, bz, shared_bytes, stream, table, 
     ]
     counts = Counts() if mode.counts else None
     kernel.launch((gx, gy, gz), (bx, by, bz), arguments, shared_bytes, counts)
-    launches.append(Launch(kernel.ptx, gx * gy * gz, bx * by * bz, shared_bytes, stream, counts))
+    values = [int.from_bytes(argument, "little", signed=True) for argument in arguments]
+    launches.append(Launch(kernel.ptx, gx * gy * gz, bx * by * bz, shared_bytes, stream, counts, values))
     return (SUCCESS,)

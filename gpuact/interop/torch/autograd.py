@@ -63,7 +63,7 @@ def _gradients(
 ) -> Sequence[Tensor | None]:
     task, routine, sources = way
     if not torch.is_grad_enabled():
-        arguments = (*saved[: len(routine.method.inputs) - 1], dy)
+        arguments = (*saved[: len(routine.method.keeps or task.rule.inputs)], dy)
         if routine.flat_recipe and (quick := task.shortcut("backward", Tensor)(arguments, None)) is not None:
             return quick if type(quick) is tuple else (quick,)
         if direct.are_plain(arguments):

@@ -36,7 +36,7 @@ _openmp = functools.cache(lambda: openmp.runtime_of(torch._C.__file__))
 class Tensors(Backend):
     """On the CPU. It must be given only tensors that have memory of their own, to be read as it is."""
 
-    library, is_host = torch, True
+    library, is_host, strides_count_bytes = torch, True, False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -101,7 +101,7 @@ class Tensors(Backend):
 
     def empty_like(self, array: Tensor) -> Tensor:
         result = torch.empty_like(array)
-        return _on_huge_pages(result) if array.nbytes >= HUGE_BYTES and self.is_host else result
+        return _on_huge_pages(result) if array.nbytes >= HUGE_BYTES else result
 
 
 def _form(x: Tensor) -> tuple[Any, ...]:

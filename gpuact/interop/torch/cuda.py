@@ -5,13 +5,11 @@ from __future__ import annotations
 import importlib.metadata
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gpuact.interop.torch.backend import Tensors
 from gpuact.kernels.plan import Allocate, Launch, Planner
-from gpuact.kernels.specs import Recipe
 from gpuact.kernels.views import Shape
 
 try:
@@ -21,23 +19,17 @@ except ImportError as error:
         "CUDA tensors need gpuact's GPU extra: pip install 'gpuact[cuda13]', or 'gpuact[cuda12]' with CUDA 12"
     ) from error
 
-from gpuact.kernels.cuda.planner import CudaPlanner, flat
+from gpuact.kernels.cuda.planner import CudaPlanner
 
 
 class CudaTensors(Tensors):
     is_host = False
 
     def key(self, arrays: Sequence[Tensor | None]) -> tuple[object, ...]:
-        return *super().key(arrays), *[self.misalignment(x) for x in arrays if x is not None]
-
-    def misalignment(self, array: Tensor) -> int:
-        return array.data_ptr() % 16
-
-    def buffers(self, arrays: Sequence[Tensor | None]) -> tuple[int, ...]:
-        return *super().buffers(arrays), torch._C._cuda_getCurrentRawStream(self.device.index)
+        facts: tuple[object, ...] = ()
+        for x in arrays:
+            facts += (None if x is None else (x.dtype, x.shape, x.stride(), x.data_ptr()),)
+        return facts + (torch._C._cuda_getCurrentRawStream(self.device.index),)  # noqa: RUF005 (slower unpacked)
 
     def planner(self, allocate: Allocate, launch: Callable[[Launch], None], misalignments: Shape) -> Planner:
         return CudaPlanner(allocate, launch, self.device.index, misalignments)
-
-    def flat(self, recipe: Recipe, dtype: np.dtype, inputs: int) -> Launch:
-        return flat(recipe, dtype, inputs, self.device.index)

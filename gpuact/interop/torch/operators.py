@@ -19,7 +19,7 @@ from gpuact.interop.torch.text import task_of, text_of
 from gpuact.kernels.views import View
 from gpuact.runtime import methods
 from gpuact.runtime.program import Layout
-from gpuact.runtime.routine import Routine, WayBack, pullback_routine
+from gpuact.runtime.routine import Routine, WayBack, pullback_routine, routines
 from gpuact.runtime.rule import RESULT, Input, Kept, Rule
 from gpuact.runtime.task import Task
 
@@ -75,7 +75,9 @@ def way_back(rule: Rule, views: Sequence[View], device: torch.device) -> WayBack
     result, keeps = methods.Forward(rule).result(views), rule.keeps(Tensors(device), *views)
     held = [result if item == RESULT else item for item in keeps]
     nbytes = sum(item.nbytes for item in held if isinstance(item, Layout))
-    return WayBack(Routine(methods.Pullback(rule, views, keeps)), nbytes)
+    return WayBack(
+        Routine(methods.Pullback(rule, tuple(views), keeps), routines(rule).pullback_scripts), nbytes
+    )
 
 
 def present(values: Sequence[Any]) -> list[Any]:

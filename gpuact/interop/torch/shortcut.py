@@ -36,8 +36,15 @@ def shortcut(task: Task, method: str) -> Shortcut:
                 return None
             if not keeps_inputs and (out is None or autograd.can_overwrite(task, inputs, out)):
                 return autograd.record(task, inputs, in_place=out is not None)
+        if out is not None:
+            return None
+        if first.is_cuda:
+            if is_recorded:
+                return autograd.record(task, inputs)
+            made = direct.run(task, routine, inputs)[0]
+            return tuple(made) if places > 1 else made[0]
         device, dtype = first.device, first.dtype
-        if out is not None or not (found := ready.get((device, dtype)) or prepare(device, dtype)):
+        if not (found := ready.get((device, dtype)) or prepare(device, dtype)):
             return None
         backend, launch, itemsize = found
         if not (size := first.numel() if count == 1 and first.is_contiguous() else backend.flat_size(inputs)):

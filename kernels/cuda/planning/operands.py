@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -63,7 +62,7 @@ class Operands(NamedTuple):
     def are_aligned(self) -> bool:
         """Whether every element lies on a multiple of its size."""
         pairs = zip(self.starts, self.views, strict=True)
-        return not any(math.gcd(start, *view.strides) % view.dtype.itemsize for start, view in pairs)
+        return not any(n % view.dtype.itemsize for start, view in pairs for n in (start, *view.strides))
 
     def is_contiguous(self, k: int, axes: Sequence[Axis]) -> bool:
         expected = self.views[k].dtype.itemsize
@@ -80,8 +79,8 @@ class Operands(NamedTuple):
         """An axis along which a large operand's elements lie closer together than along the first, or 0."""
         for k in self.large:
             if axes[0].strides[k] != self.views[k].dtype.itemsize:
-                distances = [abs(strides[k]) or math.inf for _, strides in axes]
-                if nearest := distances.index(min(distances)):
+                stepping = [j for j, axis in enumerate(axes) if axis.strides[k]]
+                if nearest := min(stepping, key=lambda j: abs(axes[j].strides[k]), default=0):
                     return nearest
         return 0
 

@@ -80,9 +80,9 @@ class Runs:
             itemsize, first = views[lead].dtype.itemsize, int(self.is_down)
             self.phase = operands.starts[lead] // itemsize % lanes
             self.phases[first:] = [strides[lead] // itemsize % lanes for _, strides in self.outer[first:]]
-        has_edges = self.length % lanes or self.size % lanes or self.phase or any(self.phases)
         # One kernel serves a single run of any length.
-        self.is_ragged = lanes > 1 and bool(has_edges or not self.outer)
+        edges = self.length % lanes, self.size % lanes, self.phase, *self.phases
+        self.is_ragged = lanes > 1 and (not self.outer or any(edges))
         self.packs = -(-(self.length + (lanes - 1 if any(self.phases) else self.phase)) // lanes)
         self.routes = tuple(map(self._route, range(len(views))))
 
@@ -109,7 +109,7 @@ class Runs:
         drifts = [
             axis.strides[k] - phase * itemsize for axis, phase in zip(self.outer, self.phases, strict=True)
         ]
-        if math.gcd(operands.starts[k] - self.phase * itemsize, *drifts) % grain == 0:
+        if not any(n % grain for n in (operands.starts[k] - self.phase * itemsize, *drifts)):
             return Route.WHOLE
         can_shift = k < len(operands.spec.inputs) and grain == WIDEST_ACCESS and itemsize < 8
         return Route.SHIFTED if can_shift else Route.LANES
@@ -122,7 +122,7 @@ class Runs:
         # A team may reach as far again beyond the last run, or a block's worth of runs.
         reach = 2 * self.size + MOST_THREADS * self.length * self.is_down
         extent = sum([length * max(map(abs, strides)) for length, strides in self.inner])
-        return max(threads, reach, extent) >= NARROW_LIMIT
+        return any(n >= NARROW_LIMIT for n in (threads, reach, extent))
 
     # Teams
 
@@ -139,9 +139,9 @@ class Runs:
             width, smallest = WARP, 1
         else:
             width, smallest = (2, WARP // 2) if self.transposed else (narrowest, 1)
-        widest = min(WARP, power_of_two(self.packs)) if self.is_down else 1
+        widest = power_of_two(min(WARP, self.packs)) if self.is_down else 1
         width, wanted = min(width, widest), max(-(-self.depth // steps), min(self.depth, smallest))
-        team = min(most_threads // width, power_of_two(wanted))
+        team = power_of_two(min(most_threads // width, wanted))
         width = min(widest, max(width, FEWEST_THREADS // team))
         return self.in_parts(width, team, -(-self.depth // (team * steps)))
 

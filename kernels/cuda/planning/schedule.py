@@ -11,7 +11,7 @@ import numpy as np
 from ...plan import Allocate, Launch
 from ...views import Shape, View, dense_strides
 from ..driver import Device
-from ..launch import Kernel
+from ..launch import Grid, Kernel, launch_of
 from ..shared import cell_size, slot_size, slots
 from ..variant import WARP, Variant, Walk
 from .runs import Tiling
@@ -27,13 +27,15 @@ class Schedule(NamedTuple):
         vector = self.allocate(dtype, (math.prod(shape),), (0,))
         return vector._replace(shape=shape, strides=dense_strides(shape, range(len(shape)), dtype.itemsize))
 
+    def add(self, kernel: Kernel, grid: Grid, views: Sequence[View], *arguments: Any) -> None:
+        self.launch(launch_of(self.device, kernel, grid, views, *arguments))
+
     def launch_teams(
         self, name: str, variant: Variant, views: Sequence[View], walk: Walk, tiling: Tiling, *arguments: Any
     ) -> None:
         walk = walk._replace(exchange=_held_bytes(variant, tiling))
-        kernel = Kernel(self.device, name, variant, (), views, walk, *arguments)
-        blocks = -(-walk.threads // tiling.threads)
-        self.launch(kernel.launcher(blocks, tiling.threads, walk.exchange + _exchange_bytes(variant, tiling)))
+        grid = Grid(-(-walk.threads // tiling.threads), tiling.threads, shared_bytes(variant, tiling))
+        self.add(Kernel(name, variant), grid, views, walk, *arguments)
 
 
 def shared_bytes(variant: Variant, tiling: Tiling) -> int:

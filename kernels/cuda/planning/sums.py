@@ -9,7 +9,7 @@ from ...graph.graph import NOTHING
 from ...plan import Axis, merged_axes
 from ...specs import Operand, Recipe, Spec
 from ...views import View
-from ..launch import Kernel
+from ..launch import Grid, Kernel
 from ..shared import cell_size
 from ..variant import MOST_THREADS, NARROW_LIMIT, WARP, Sum, Variant, divisors
 from .operands import LONG_RUN, Operands
@@ -81,7 +81,9 @@ def _runs(operands: Operands, axes: list[Axis], sums: Sequence[int]) -> Runs:
     run, rows, rest = axes[:inner], axes[j], axes[inner:j] + axes[j + 1 :]
     length, lanes = math.prod([axis.length for axis in run]), operands.lanes
     # Rows that end inside a pack, or are very short, are taken several at a time.
-    together = max(lanes // math.gcd(length, lanes), power_of_two(-(-_PACKS_PER_LINE * lanes // length)))
+    together = max(
+        lanes // math.gcd(length % lanes, lanes), power_of_two(-(-_PACKS_PER_LINE * lanes // length))
+    )
     if not (folds_all and 1 < together < rows.length and operands.are_contiguous([*run, rows])):
         return Runs(operands, [*run, rows, *rest], inner, is_down=True)
     groups = Axis(-(-rows.length // together), tuple([together * stride for stride in rows.strides]))
@@ -99,9 +101,8 @@ def _finish(schedule: Schedule, first: Variant, partials: list[View], finals: li
     spec = Spec(Recipe(NOTHING, combine=first.spec.recipe.combine), read, written)
     variant = Variant(spec, first.capability, 1, (), is_aligned=first.is_aligned, is_wide=is_wide)
     threads = max(math.prod([axis.length for axis in job.grid]) for job in jobs)
-    kernel = Kernel(schedule.device, "finishing", variant, (), partials + finals, jobs)
-    blocks = len(jobs) * -(-threads // MOST_THREADS)
-    schedule.launch(kernel.launcher(blocks, MOST_THREADS, MOST_THREADS * cell_size(variant)))
+    grid = Grid(len(jobs) * -(-threads // MOST_THREADS), MOST_THREADS, MOST_THREADS * cell_size(variant))
+    schedule.add(Kernel("finishing", variant), grid, partials + finals, jobs)
 
 
 def _job(axes: Sequence[Axis], loops: Sequence[Sequence[Axis]], is_wide: bool) -> Sum:
@@ -113,7 +114,7 @@ def _job(axes: Sequence[Axis], loops: Sequence[Sequence[Axis]], is_wide: bool) -
 
     kept, reduced = padded(True), padded(False)
     elements, terms = (math.prod([axis.length for axis in side]) for side in (kept, reduced))
-    width = min(8, power_of_two(elements)) if axes[0].strides[1] else 1  # 8 floats fill a sector
-    team = min(MOST_THREADS // width, power_of_two(-(-terms // 4)))
+    width = power_of_two(min(8, elements)) if axes[0].strides[1] else 1  # 8 floats fill a sector
+    team = power_of_two(min(MOST_THREADS // width, -(-terms // 4)))
     grid = divisors([(width, (1, 0)), (team, (0, 1)), (-(-elements // width), (width, 0))], is_wide)
     return Sum(grid, width, team, elements, divisors(kept, is_wide), terms, divisors(reduced, is_wide))

@@ -39,7 +39,7 @@ class Device:
 
 class MemoryPointer:
     def __init__(self, mem, offset):
-        self.mem, self.offset = mem, offset
+        self.mem, self.offset, self.device_id = mem, offset, mem.device_id
         self.ptr = mem.ptr + offset if mem.size else 0
 
     @property
