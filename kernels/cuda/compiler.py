@@ -59,6 +59,10 @@ def ptx(
             text, _ = cuda_kernels.cuda.compile_ptx(
                 function, signature, cc=variant.capability, launch_bounds=threads
             )
+        if variant.cluster > 1:  # Numba has no option for this
+            text = text.replace(
+                ".maxntid", f".explicitcluster\n.reqnctapercluster {variant.cluster}\n.maxntid"
+            )
         return text.encode()
 
     name = cache.key(kernel, variant, options, signature, threads, _tool_versions())

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from llvmlite import ir
 
 from ..llvm.intrinsics import Scalars, instruction, integers
 from ..llvm.lowering import lower
-from ..llvm.target import I32, I64
+from ..llvm.target import I32, I64, Registers
 from . import indexing, teams
 from .packs import Pack
 from .target import Gpu
 from .variant import ADDRESSES, COLUMN, PHASE, REMAINING, Route, Variant, Walk
 
-advance = instruction(returns=0)(indexing.moved)
-"""advance(place, hop, steps)"""
+Mapped = Callable[[Scalars], list[Registers]]
+"""From the numbers to the results of a pack."""
 
 
 def locate(variant: Variant) -> Any:
@@ -54,23 +55,26 @@ def first_place(variant: Variant) -> Any:
     return emit
 
 
+def _fetched(target: Gpu, place: Scalars, walk: Walk) -> tuple[Pack, Mapped]:
+    """A pack whose loads are in flight, and what maps them once it is known to be live."""
+    pack, graph = Pack(target, place, walk), target.spec.recipe.map
+    words = {k: target.when(pack.is_live, functools.partial(pack.fetch, k)) for k in graph.inputs}
+    return pack, lambda numbers: lower(graph, target, {k: pack.decode(k, words[k]) for k in words}, numbers)
+
+
 def map_packs(variant: Variant, count: int, spacing: int) -> Any:
     """(addresses, numbers, walk, thread): the packs of `count` threads, all loaded before any is stored."""
-    graph, first_output = variant.spec.recipe.map, len(variant.spec.inputs)
 
     @instruction()
     def emit(
         builder: ir.IRBuilder, addresses: Scalars, numbers: Scalars, walk: Any, thread: ir.Value
     ) -> None:
-        target, walk, loaded = Gpu(builder, variant, variant.lanes), Walk(*walk), []
-        for n in range(count):
-            place = _first_place(target, addresses, walk, builder.add(thread, I64(n * spacing)))
-            pack = Pack(target, place, walk)
-            loaded.append((pack, {k: target.when(pack.is_live, lambda: pack.fetch(k)) for k in graph.inputs}))  # noqa: B023
-        for pack, words in loaded:
+        target, walk = Gpu(builder, variant, variant.lanes), Walk(*walk)
+        threads = (builder.add(thread, I64(n * spacing)) for n in range(count))
+        loaded = [_fetched(target, _first_place(target, addresses, walk, each), walk) for each in threads]
+        for pack, results in loaded:
             with builder.if_then(pack.is_live):
-                results = lower(graph, target, {k: pack.decode(k, words[k]) for k in words}, numbers)
-                pack.store_all(dict(enumerate(results, first_output)))
+                pack.store_all(dict(enumerate(results(numbers), len(variant.spec.inputs))))
 
     return emit
 
@@ -89,31 +93,44 @@ def _store_run_totals(pack: Pack, walk: Walk, totals: Mapping[int, ir.Value], is
             pack.store_all({k: [total] for k, total in zip(totals, merged, strict=True)})
 
 
-def fold_pack(variant: Variant) -> Any:
-    """(sums, place, numbers, walk): map one pack, and return the sums with its terms."""
+def fold_packs(variant: Variant, count: int) -> Any:
+    """(sums, place, step, numbers, walk): map `count` packs from that step, and add their terms to the sums."""
     spec, combine = variant.spec, variant.spec.recipe.combine
     outputs = range(len(spec.inputs), len(spec.operands))
     per_step = [k for k in outputs if variant.routes[k] is Route.SAME and k not in variant.summed]
     folded = [*per_step, *variant.summed]
 
     @instruction(returns=0)
-    def emit(builder: ir.IRBuilder, sums: Scalars, place: Scalars, numbers: Scalars, walk: Any) -> Scalars:
+    def emit(
+        builder: ir.IRBuilder, sums: Scalars, first: Scalars, step: ir.Value, numbers: Scalars, walk: Any
+    ) -> Scalars:
         target, walk = Gpu(builder, variant, variant.lanes), Walk(*walk)
-        pack, nothing = Pack(target, place, walk), target.constant(target.real, combine.value)
+        nothing = target.constant(target.real, combine.value)
 
-        def terms() -> Scalars:
-            values = lower(spec.recipe.map, target, pack.load(spec.recipe.map.inputs), numbers)
-            results = dict(zip(outputs, values, strict=True))
+        def place_at(step: ir.Value) -> Scalars:
+            place = [*indexing.moved(builder, first, walk.hop, step)]
+            place[REMAINING] = builder.select(
+                builder.icmp_signed("<", step, walk.steps), place[REMAINING], I64(0)
+            )
+            return place
+
+        def terms(pack: Pack, mapped: Mapped) -> Scalars:
+            results = dict(zip(outputs, mapped(numbers), strict=True))
             found: list[ir.Value] = []
             pack.store_all({k: x for k, x in results.items() if k not in folded})
             for k, lanes in zip(folded, pack.masked([results[k] for k in folded], nothing), strict=True):
                 found += lanes if variant.sum_lanes(k) > 1 else [target.merge_parts(lanes, combine)]
             return found
 
-        found = target.when(pack.is_live, terms, lambda like: [nothing] * len(like))
-        has_run = builder.icmp_signed(">", place[REMAINING], I64(0))
-        _store_run_totals(pack, walk, dict(zip(per_step, found, strict=False)), has_run)
-        return teams.merged(target, sums, found[len(per_step) :], combine)
+        places = [place_at(builder.add(step, I64(n))) for n in range(count)]
+        for place, (pack, mapped) in zip(places, [_fetched(target, x, walk) for x in places], strict=True):
+            found = target.when(
+                pack.is_live, functools.partial(terms, pack, mapped), lambda like: [nothing] * len(like)
+            )
+            has_run = builder.icmp_signed(">", place[REMAINING], I64(0))
+            _store_run_totals(pack, walk, dict(zip(per_step, found, strict=False)), has_run)
+            sums = teams.merged(target, sums, found[len(per_step) :], combine)
+        return sums
 
     return emit
 

@@ -7,7 +7,6 @@ from typing import Any
 from numba import int64
 
 from . import intrinsics, stages
-from .intrinsics import advance
 from .loading import load_numba_cuda
 from .variant import Sum, Variant, Walk
 
@@ -28,9 +27,9 @@ def mapping(variant: Variant, threads: int, packs: int) -> Any:
     return kernel
 
 
-def summing(variant: Variant) -> Any:
+def summing(variant: Variant, threads: int, packs: int) -> Any:
     """A map in which each team also leaves partial totals of its own, so there are no atomics."""
-    first_place, fold_pack = intrinsics.first_place(variant), intrinsics.fold_pack(variant)
+    first_place, fold_packs = intrinsics.first_place(variant), intrinsics.fold_packs(variant, packs)
     across_team, store_sums = intrinsics.across_team(variant), intrinsics.store_sums(variant)
     no_sums = intrinsics.no_sums(variant)
 
@@ -39,7 +38,7 @@ def summing(variant: Variant) -> Any:
         thread, sums, step = cuda.grid(1), no_sums, 0
         place = first_place(addresses, walk, thread)
         while step < walk.steps:  # Numba's `range` costs ten instructions a step
-            sums, step = fold_pack(sums, advance(place, walk.hop, step), numbers, walk), step + 1
+            sums, step = fold_packs(sums, place, step, numbers, walk), step + packs
         is_leader = (thread & walk.members == 0) & (thread < walk.threads)
         store_sums(across_team(sums, walk.width, walk.team), place, walk, is_leader)
 

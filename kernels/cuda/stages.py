@@ -19,7 +19,7 @@ from ..specs import Operand
 from . import teams
 from .held import HeldPack
 from .packs import Pack
-from .shared import memo_graphs
+from .shared import inbox_size, memo_graphs
 from .target import Gpu
 from .variant import Variant, Walk
 
@@ -67,20 +67,26 @@ def _run_stages(
     target: Gpu, walk: Walk, steps: Sequence[ir.Value], terms: Callable[[Stage, Scalars, ir.Value], Scalars]
 ) -> Scalars:
     """For each stage, merge `terms(stage, earlier totals, step)` over those steps, then over the team."""
-    builder, (start, stop, stride) = target.builder, steps
+    builder, (start, stop, stride), variant = target.builder, steps, target.variant
 
     def run(stage: Stage, earlier: Scalars) -> Scalars:
         def fold(step: ir.Value, totals: Scalars) -> Scalars:
             return teams.merged(target, totals, terms(stage, earlier, step), stage.combine)
 
-        count = len(stage.terms.results) * target.variant.total_lanes
+        count = len(stage.terms.results) * variant.total_lanes
         nothing = [target.constant(target.real, stage.combine.value)] * count
         totals = teams.repeat(builder, start, stop, lambda step: builder.add(step, stride), nothing, fold)
         return teams.across_team(target, totals, stage.combine, walk.width, walk.team, walk.exchange)
 
     totals: list[ir.Value] = []
-    for stage in _program(target.variant).stages:
-        totals += run(stage, [*totals])
+    for k, stage in enumerate(_program(variant).stages):
+        own = run(stage, [*totals])
+        if variant.cluster > 1:
+            inbox = builder.sub(
+                walk.exchange, target.bitwise("mul", walk.width, (k + 1) * inbox_size(variant))
+            )
+            own = teams.across_cluster(target, own, stage.combine, walk.width, inbox)
+        totals += own
     return totals
 
 
@@ -117,6 +123,8 @@ def totals_of_held(variant: Variant) -> Any:
 
             return target.when(pack.is_live, of_pack, lambda like: [nothing] * len(like))
 
+        if variant.cluster > 1:  # a block's shared memory may be written only once it has started
+            target.cluster_barrier("arrive.relaxed", "wait")
         target.await_copies()
         return _run_stages(target, walk, _steps(builder, walk), terms)
 

@@ -18,7 +18,7 @@ def add(schedule: Schedule, operands: Operands, axes: list[Axis]) -> bool:
     if operands.writes_mask and Route.LANES in runs.routes[len(operands.spec.inputs) :]:
         return False
     walk, packs = runs.walk_packs(), _packs(runs)
-    kernel = Kernel("mapping", runs.variant(schedule.device.capability, walk), (_THREADS, packs))
+    kernel = Kernel("mapping", runs.variant(schedule.device.capability, walk.threads), (_THREADS, packs))
     schedule.add(kernel, Grid(-(-walk.threads // (_THREADS * packs)), _THREADS), operands.views, walk)
     return True
 

@@ -1,17 +1,26 @@
-"""Launches for row programs: one if a team can hold its row, or else one for parts and one for the rest."""
+"""Launches for row programs: one if a block or a cluster can hold a row, or else one for parts and one for the rest."""
 
 from __future__ import annotations
 
+import itertools
+
 from ...plan import Axis
 from ...views import View, integer
+from ..launch import Kernel
 from ..shared import memo_graphs
-from ..variant import MOST_THREADS, Route, Variant, Walk, divisors
+from ..variant import MOST_THREADS, Route, Variant, divisors
 from .operands import Operands
 from .runs import FEWEST_THREADS, Runs, Tiling
 from .schedule import Schedule, shared_bytes
 
 FILLS_THE_CHIP = 10**6
 """From this many elements, rows are cut into parts if they are too few to give every multiprocessor one."""
+
+_CLUSTERS = 1, 2, 4, 8
+"""From sm_90 on. Not every such GPU can run larger ones."""
+
+_NEIGHBOURS = 4, 2, 1
+"""Blocks that a multiprocessor holds at once. With fewer, it loads nothing while it computes."""
 
 _PART_SHAPES = (256, 8), (256, 4), (FEWEST_THREADS, 4), (FEWEST_THREADS, 2), (FEWEST_THREADS, 1)
 """Threads and steps, from the largest block."""
@@ -29,10 +38,10 @@ def add(schedule: Schedule, operands: Operands, axes: list[Axis]) -> None:
     elif not _add_whole(schedule, runs):
         parts = _parts(schedule, runs)
         walk = runs.walk_teams(parts)
-        variant = _holding(schedule, runs, walk)
+        variant = _holding(schedule, runs, walk.threads)
         count = walk.threads // parts.team * program.totals * variant.total_lanes
         scratch = schedule.scratch(operands.spec.compute, (count,))
-        schedule.launch_teams("row_parts", variant, [*operands.views, scratch], walk, parts)
+        schedule.launch_teams(Kernel("row_parts", variant), [*operands.views, scratch], walk, parts)
         _add_merged(schedule, runs, parts, scratch)
 
 
@@ -46,29 +55,49 @@ def _are_plenty(schedule: Schedule, runs: Runs, packs: int) -> bool:
     return runs.packs * runs.count >= 4 * schedule.device.multiprocessors * packs
 
 
-def _holding(schedule: Schedule, runs: Runs, walk: Walk) -> Variant:
+def _holding(schedule: Schedule, runs: Runs, threads: int = 0) -> Variant:
     spec, views, widest = runs.operands.spec, runs.operands.views, runs.operands.spec.compute.itemsize
     held = [k for k in runs.operands.large if k < len(spec.inputs) and runs.routes[k] is not Route.SAME]
-    variant = runs.variant(schedule.device.capability, walk)
+    variant = runs.variant(schedule.device.capability, threads)
     return variant._replace(held=tuple([k for k in held if views[k].dtype.itemsize <= widest]))
 
 
 def _add_whole(schedule: Schedule, runs: Runs) -> bool:
     """False, with nothing added, if rows are too long or too few."""
+    if not (found := _whole(schedule, runs)):
+        return False
+    variant, tiling = found
+    walk = runs.walk_teams(tiling)
+    variant = variant._replace(is_wide=runs.variant(variant.capability, walk.threads).is_wide)
+    schedule.launch_teams(Kernel("whole_rows", variant), runs.operands.views, walk, tiling)
+    return True
+
+
+def _whole(schedule: Schedule, runs: Runs) -> tuple[Variant, Tiling] | None:
+    device, plain = schedule.device, _holding(schedule, runs)
+    memos = (True, False) if memo_graphs(plain.spec.recipe) else (False,)
+    clusters = _CLUSTERS if device.capability >= (9, 0) else (1,)
+    for neighbours, has_memo, cluster in itertools.product(_NEIGHBOURS, memos, clusters):
+        variant, tiling = (
+            plain._replace(has_memo=has_memo, cluster=cluster),
+            _shared_by(schedule, runs, cluster),
+        )
+        if neighbours * shared_bytes(variant, tiling) <= device.shared_bytes and (
+            runs.length * runs.count < FILLS_THE_CHIP
+            or runs.threads(tiling) >= tiling.threads * device.multiprocessors
+        ):
+            return variant, tiling
+    return None
+
+
+def _shared_by(schedule: Schedule, runs: Runs, cluster: int) -> Tiling:
     # More steps spread the cost of a thread's start and of its team's exchanges, but leave fewer blocks.
-    device, steps = schedule.device, _steps(runs, 8)
+    steps = _steps(runs, 8)
     steps = steps if _are_plenty(schedule, runs, FEWEST_THREADS * steps) else steps // 2
     threads = MOST_THREADS // 2 if runs.is_down and runs.lanes > 1 else MOST_THREADS
-    tiling = runs.in_parts(*runs.tiling(steps, threads)[:2], 1)
-    walk = runs.walk_teams(tiling)
-    if runs.length * runs.count >= FILLS_THE_CHIP and walk.threads < tiling.threads * device.multiprocessors:
-        return False
-    variant = _holding(schedule, runs, walk)
-    for has_memo in (True, False) if memo_graphs(variant.spec.recipe) else (False,):
-        if shared_bytes(variant := variant._replace(has_memo=has_memo), tiling) <= device.shared_bytes:
-            schedule.launch_teams("whole_rows", variant, runs.operands.views, walk, tiling)
-            return True
-    return False
+    width, team, *_ = runs.tiling(steps * cluster, threads)
+    team = team if cluster == 1 else max(team, FEWEST_THREADS // width)  # a part is a whole block's
+    return Tiling(width, team, -(-runs.depth // (team * cluster)), cluster)
 
 
 def _parts(schedule: Schedule, runs: Runs) -> Tiling:
@@ -81,10 +110,9 @@ def _parts(schedule: Schedule, runs: Runs) -> Tiling:
         tiling = runs.tiling(steps, threads)
         if not (program and program.stages):
             break
-        tiling = runs.in_parts(
-            tiling.width, threads // tiling.width, tiling.parts
-        )  # a part is a whole block's
-        if 2 * shared_bytes(_holding(schedule, runs, runs.walk_teams(tiling)), tiling) <= device.shared_bytes:
+        # A part is a whole block's.
+        tiling = runs.in_parts(tiling.width, threads // tiling.width, tiling.parts)
+        if 2 * shared_bytes(_holding(schedule, runs), tiling) <= device.shared_bytes:
             break
     return tiling
 
@@ -98,8 +126,8 @@ def _add_merged(schedule: Schedule, runs: Runs, parts: Tiling, scratch: View) ->
         shares = min(shares, most, max(fewest, runs.depth // (8 * parts.parts)))
     tiling, count = runs.in_parts(parts.width, parts.team, shares), parts.parts * parts.width
     walk = runs.walk_teams(tiling)
-    variant = runs.variant(schedule.device.capability, walk)
+    variant = runs.variant(schedule.device.capability, walk.threads)
     blocks = divisors([(tiling.parts, (1, 0)), (1, (0, count))], variant.is_wide)
     schedule.launch_teams(
-        "merged_rows", variant, [*runs.operands.views, scratch], walk, tiling, blocks, count
+        Kernel("merged_rows", variant), [*runs.operands.views, scratch], walk, tiling, blocks, count
     )

@@ -114,8 +114,8 @@ class Runs:
         can_shift = k < len(operands.spec.inputs) and grain == WIDEST_ACCESS and itemsize < 8
         return Route.SHIFTED if can_shift else Route.LANES
 
-    def variant(self, capability: tuple[int, int], walk: Walk) -> Variant:
-        spec, is_wide = self.operands.spec, self._is_wide(walk.threads)
+    def variant(self, capability: tuple[int, int], threads: int = 0) -> Variant:
+        spec, is_wide = self.operands.spec, self._is_wide(threads)
         return Variant(spec, capability, self.lanes, self.routes, self.is_ragged, self.is_aligned, is_wide)
 
     def _is_wide(self, threads: int) -> bool:
@@ -153,6 +153,13 @@ class Runs:
     def tiles(self, tiling: Tiling) -> int:
         """Along a run."""
         return -(-self.packs // tiling.width) if self.is_down else tiling.parts
+
+    def threads(self, tiling: Tiling) -> int:
+        """In all of the teams."""
+        others = math.prod([length for length, _ in self.outer[self.is_down :]])
+        return (
+            tiling.width * tiling.team * self.tiles(tiling) * (tiling.parts if self.is_down else 1) * others
+        )
 
     # Walks
 

@@ -12,7 +12,7 @@ from ...plan import Allocate, Launch
 from ...views import Shape, View, dense_strides
 from ..driver import Device
 from ..launch import Grid, Kernel, launch_of
-from ..shared import cell_size, slot_size, slots
+from ..shared import cell_size, inbox_size, slot_size, slots
 from ..variant import WARP, Variant, Walk
 from .runs import Tiling
 
@@ -31,11 +31,11 @@ class Schedule(NamedTuple):
         self.launch(launch_of(self.device, kernel, grid, views, *arguments))
 
     def launch_teams(
-        self, name: str, variant: Variant, views: Sequence[View], walk: Walk, tiling: Tiling, *arguments: Any
+        self, kernel: Kernel, views: Sequence[View], walk: Walk, tiling: Tiling, *arguments: Any
     ) -> None:
-        walk = walk._replace(exchange=_held_bytes(variant, tiling))
-        grid = Grid(-(-walk.threads // tiling.threads), tiling.threads, shared_bytes(variant, tiling))
-        self.add(Kernel(name, variant), grid, views, walk, *arguments)
+        walk = walk._replace(exchange=_held_bytes(kernel.variant, tiling))
+        grid = Grid(-(-walk.threads // tiling.threads), tiling.threads, shared_bytes(kernel.variant, tiling))
+        self.add(kernel, grid, views, walk, *arguments)
 
 
 def shared_bytes(variant: Variant, tiling: Tiling) -> int:
@@ -44,9 +44,9 @@ def shared_bytes(variant: Variant, tiling: Tiling) -> int:
 
 
 def _held_bytes(variant: Variant, tiling: Tiling) -> int:
-    if not (variant.held or variant.has_memo):
-        return 0
-    return tiling.steps * tiling.threads * slots(variant)[1] * slot_size(variant)
+    rows = variant.spec.recipe.rows
+    inboxes = len(rows.stages if rows else ()) * tiling.width * inbox_size(variant)
+    return tiling.steps * tiling.threads * slots(variant)[1] * slot_size(variant) + inboxes
 
 
 def _exchange_bytes(variant: Variant, tiling: Tiling) -> int:

@@ -60,10 +60,19 @@ def add(schedule: Schedule, operands: Operands, axes: list[Axis]) -> None:
     walk = runs.walk_teams(
         tiling, per_part, {k: partials[k].strides[0] if k in partials else 0 for k in along}
     )
-    variant = runs.variant(device.capability, walk)._replace(summed=tuple(down if runs.is_down else along))
-    schedule.launch_teams("summing", variant, runs.operands.views, walk, tiling)
+    variant = runs.variant(device.capability, walk.threads)._replace(
+        summed=tuple(down if runs.is_down else along)
+    )
+    schedule.launch_teams(
+        Kernel("summing", variant, (_THREADS, _packs(runs))), runs.operands.views, walk, tiling
+    )
     if partials:
         _finish(schedule, variant, [*partials.values()], [*finals.values()])
+
+
+def _packs(runs: Runs) -> int:
+    """That a thread has in flight."""
+    return 4 if runs.lanes == 1 else 2
 
 
 def _runs(operands: Operands, axes: list[Axis], sums: Sequence[int]) -> Runs:
