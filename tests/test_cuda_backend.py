@@ -118,6 +118,8 @@ def test_a_gpu_without_packed_conversions_agrees(dtype):
     x = normal((3, 2056)).astype(dtype)
     for op in ga.gelu, ga.softmax:
         assert_close(cuda.call(op, x), op(x), dtype.type)
+    x[1, 99] = np.nan
+    assert np.isnan(cuda.call(ga.softmax, x)).sum(axis=1).tolist() == [0, 2056, 0]
     print(*cuda.call(ga.hardtanh, np.resize([np.nan, -np.inf], 8192).astype(dtype))[:2])
     """
     assert [repr(float(word)) for word in run_script(script).split()] == ["nan", "-1.0"]

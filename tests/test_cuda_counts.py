@@ -13,6 +13,7 @@ from tests import emulator
 from tests.arrays import as_tuple, assert_close, normal
 from tests.backends import needs_emulator
 from tests.emulator.driver import MULTIPROCESSORS
+from tests.emulator.meters import WARP_SIZE
 
 pytestmark = needs_emulator
 
@@ -22,6 +23,11 @@ LLAMA_3, GPT_2, LLAMA_2, GEMMA = 128_256, 50_257, 32_000, 262_144
 VIT_TOKENS = 197
 EDGES = 2 * 14
 """The most bytes of a run that lie outside its whole 16-byte pieces."""
+
+
+@ga.activation
+def scaled_twice(x, row, column, gain):
+    return gain * x * row + column
 
 
 def table(cases):
@@ -116,7 +122,44 @@ def test_an_input_that_is_misaligned_beside_its_result_is_read_wide_too(cuda):
     assert run.moved("stored", run.results[0], (1, 2, 4, 8)) <= EDGES * 8
 
 
-TRANSPOSED = [(96, 136), (136, 96)]
+def with_gaps(op, *others):
+    return lambda x, dy: op.backward(x[:, :771], *[other(x).copy() for other in others], dy[:, :771])
+
+
+# A thread keeps its columns from row to row, while the rows start at different places within 16 bytes.
+DRIFTING = {
+    "softmax over the classes of 33x33 maps": (ga.softmax.bind(axis=1), [(2, 21, 33, 33)], 42),
+    "over the channels of 14x14 maps": (ga.log_softmax.bind(axis=1), [(2, 100, 14, 14)], 200),
+    "a bias gradient on rows with gaps": (with_gaps(GELU_BIAS, lambda x: x[0, :771]), [(51, 777)] * 2, 51),
+    "sums along and across them": (
+        with_gaps(scaled_twice, lambda x: x[:, :1], lambda x: x[0, :771], lambda x: x[0, 0]),
+        [(51, 777)] * 2,
+        51,
+    ),
+}
+
+
+@table(DRIFTING)
+def test_drifting_rows_are_narrow_only_at_the_edges_of_a_run_or_a_warp(cuda, case):
+    call, shapes, runs = case
+    run = Run(cuda, call, *halves(*shapes))
+    result = run.results[0]
+    assert run.moved("loaded", run.inputs[0], (1, 2, 4, 8)) <= 4 * 16 * runs
+    assert run.moved("stored", result, (1, 2, 4, 8)) <= EDGES * runs + result.nbytes / WARP_SIZE
+    assert run.moved("stored", result) == result.nbytes
+
+
+def test_aligned_rows_of_an_odd_length_leave_aligned_partial_totals(cuda):
+    def call(x, dy):
+        return GELU_BIAS.backward(x[:, :771], x[0, :771], dy[:, :771], out=(dy[:, :771], None))
+
+    run = Run(cuda, call, *halves((70, 776), (70, 776)))
+    assert run.moved("stored", run.results[0], (1, 2, 4, 8)) <= EDGES * 70
+
+
+TRANSPOSED, RAGGED_SQUARES = [(96, 136), (136, 96)], [(577, 577)] * 2
+"""A vision transformer has 577 tokens at 384 pixels."""
+
 STRIDED = {
     "interleaved gates": (lambda x: ga.swiglu(x[:, ::2], x[:, 1::2]), [(4, 2 * 2880)]),
     "their gradients": (
@@ -126,6 +169,9 @@ STRIDED = {
     "a transposed dy": (lambda x, dy: ga.gelu.backward(x, dy.T), TRANSPOSED),
     "with a bias": (lambda x, dy, b: GELU_BIAS.backward(x, b, dy.T)[0], [*TRANSPOSED, (136,)]),
     "in softmax": (lambda x, dy: ga.softmax.backward(x, dy.T), TRANSPOSED),
+    "on ragged rows": (lambda x, dy: ga.gelu.backward(x, dy.T), RAGGED_SQUARES),
+    "ragged, with a bias": (lambda x, dy: GELU_BIAS.backward(x, x[0].copy(), dy.T)[0], RAGGED_SQUARES),
+    "ragged, in softmax": (lambda x, dy: ga.softmax.backward(x, dy.T), RAGGED_SQUARES),
 }
 
 
@@ -140,7 +186,20 @@ def test_a_warp_uses_half_of_each_sector_that_it_touches(cuda, case):
 # Rows
 
 
-@pytest.mark.parametrize("shape", [(40, 10), (24, VIT_TOKENS), (3, 4096), (2, LLAMA_2), (2, GPT_2)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (40, 10),
+        (24, VIT_TOKENS),
+        (3, 4096),
+        (2, LLAMA_2),
+        (2, GPT_2),
+        (2, LLAMA_3),
+        (1, GEMMA),
+        (32, LLAMA_2),
+    ],
+    ids=str,
+)
 def test_a_row_that_fits_is_read_once_and_exp_is_computed_once(cuda, shape):
     run = Run(cuda, ga.softmax, *halves(shape))
     edges = shape[0] * 16 * (shape[1] % 8 != 0)
@@ -159,7 +218,13 @@ ROW_CALLS = {
 @table(ROW_CALLS)
 @pytest.mark.parametrize(
     ("shape", "axis", "most"),
-    [((2, 4096), 1, 1), ((1, GEMMA), 1, 2), ((2, 21, 16, 16), 1, 1), ((4096, 32), 0, 2)],
+    [
+        ((2, 4096), 1, 1),
+        ((1, GEMMA), 1, 1),
+        ((1, 4 * GEMMA), 1, 2),
+        ((2, 21, 16, 16), 1, 1),
+        ((4096, 32), 0, 2),
+    ],
     ids=str,
 )
 def test_any_row_takes_at_most_two_launches_and_two_reads(cuda, case, shape, axis, most):
@@ -182,11 +247,6 @@ def test_the_loss_reads_its_logits_once_and_so_does_its_pullback(cuda, shape):
 
 
 # Launches, at full size
-
-
-@ga.activation
-def scaled_twice(x, row, column, gain):
-    return gain * x * row + column
 
 
 def with_bias(op, shape, axis=-1):

@@ -93,13 +93,18 @@ BASIC_KINDS = {
     "mask": Kind(lambda x: pullback_of(ga.relu, x), np.float32, passes=4),
     "sums": Kind(lambda x: BIAS_GELU.backward(x, x[0], x), shape=(512, 256), passes=3),
     "rows": Kind(ga.softmax),
-    "long rows": Kind(ga.softmax, bfloat16, (2, 128_256), passes=3),
+    "long rows": Kind(ga.softmax, bfloat16, (2, 128_256)),
 }
 KINDS = BASIC_KINDS | {
     "two outputs": Kind(lambda x: ga.swiglu.backward(x, x, x), np.float32, passes=5),
     "strided": Kind(lambda x: ga.swiglu(x[:, :512], x[:, 512:]), passes=1.5),
     "shifted": Kind(lambda x: ga.silu(x[1:]), shape=(2**16,)),
     "small maps": Kind(lambda x: pullback_of(CHANNEL_RELU, x, x[0, :, 0, 0]), shape=(64, 16, 7, 7), passes=4),
+    "drifting rows": Kind(ga.softmax.bind(axis=1), shape=(1, 21, 129, 129)),
+    "drifting sums": Kind(
+        lambda x: BIAS_GELU.backward(x[:, 1:], x[0, 1:], x[:, 1:]), shape=(128, 8192), passes=3
+    ),
+    "rows in parts": Kind(ga.softmax, bfloat16, (1, 2**20), passes=3),
     "ragged rows": Kind(ga.softmax, shape=(256, 197)),
     "rows, backward": Kind(lambda x: ga.softmax.backward(x, x), passes=3),
     "columns, backward": Kind(lambda x: ga.softmax.backward(x, x, axis=0), passes=3),
@@ -265,8 +270,18 @@ def machine_instructions(opcode):
     return 8 if re.match(r"(div|rcp)\.rn", opcode) else 2 if re.match(r"(?!ld|st).*\.[bus]64$", opcode) else 1
 
 
+OVER_THE_BUDGET = pytest.mark.xfail(strict=True, reason="shifting both loads and stores costs up to 12% more")
+
+
 @needs_emulator
-@pytest.mark.parametrize("name", [name for name in KINDS if name != "float64"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[OVER_THE_BUDGET] * ("drifting" in name))
+        for name in KINDS
+        if name != "float64"
+    ],
+)
 def test_every_kind_of_kernel_stays_memory_bound_on_an_h100(cuda, name):
     """Loops and edges need a run, so this counts PTX: each instruction of a warp, for all of its lanes."""
     kind = KINDS[name]

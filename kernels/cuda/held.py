@@ -2,23 +2,39 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 from llvmlite import ir
 
 from ..llvm.intrinsics import Scalars
 from ..llvm.target import I32, Registers
 from ..specs import Dtype
-from .indexing import moved
+from .indexing import stepped
 from .packs import Pack
 from .shared import slot_size, slots
 from .target import SHARED, Gpu
 from .variant import Route, Walk
 
 
+def _copy_size(target: Gpu, k: int) -> int:
+    return min(slot_size(target.variant), target.parts * target.spec.operands[k].dtype.itemsize)
+
+
+def is_copied(target: Gpu, k: int) -> bool:
+    """Whether whole packs of that input go to shared memory without passing through registers."""
+    variant = target.variant
+    is_one_access = variant.routes[k] is Route.WHOLE or (target.parts == 1 and variant.is_aligned)
+    return target.has_ampere and is_one_access and _copy_size(target, k) >= 4
+
+
 class HeldPack(Pack):
     """The pack of one step, with room in shared memory. That room is one thread's, so it needs no barrier."""
 
-    def __init__(self, target: Gpu, place: Scalars, walk: Walk, step: ir.Value) -> None:
-        super().__init__(target, moved(target.builder, place, walk.hop, step), walk)
+    def __init__(
+        self, target: Gpu, place: Scalars, walk: Walk, step: ir.Value, may_overrun: bool = False
+    ) -> None:
+        super().__init__(target, stepped(target.builder, place, walk, step, may_overrun), walk)
         builder, self._size = self.builder, slot_size(self.variant)
         self._slots, count = slots(self.variant)
         self._slot_stride = target.bitwise("mul", target.special("ntid.x"), self._size)
@@ -44,35 +60,43 @@ class HeldPack(Pack):
         count = 8 * target.parts * dtype.itemsize // kind.width // len(places)
         return [word for place in places for word in target.load_words(place, kind, count, SHARED)]
 
-    def stash(self) -> None:
+    def stash(self) -> Callable[[], None]:
+        """Start the loads, and give what finishes those that pass through registers."""
+        target, fetched = self.target, {}
         for k in self.variant.held:
-            self._stash(k)
+            if is_copied(target, k):
+                with self.builder.if_then(self.is_live):
+                    self._copy(k)
+            else:
+                fetched[k] = target.when(self.is_live, functools.partial(self.fetch, k))
 
-    def _stash(self, k: int) -> None:
-        target, route = self.target, self.variant.routes[k]
-        size = min(self._size, target.parts * self.variant.spec.operands[k].dtype.itemsize)
+        def finish() -> None:
+            for k, words in fetched.items():
+                with self.builder.if_then(self.is_live):
+                    self._put(k, self.own_words(k, words))
 
-        def by_registers(_: object = None) -> Scalars:
-            return self._put(k, Pack.fetch(self, k))
+        return finish
+
+    def _copy(self, k: int) -> None:
+        target, size = self.target, _copy_size(self.target, k)
 
         def directly() -> Scalars:
-            source = self.address(k) if route is Route.WHOLE else self.lane_address(k, I32(0))
+            source = (
+                self.address(k) if self.variant.routes[k] is Route.WHOLE else self.lane_address(k, I32(0))
+            )
             for n, place in enumerate(self._places(k)):
                 target.start_copy(place, target.bitwise("add", source, n * size), size)
             return []
 
-        is_one_access = route is Route.WHOLE or (target.parts == 1 and self.variant.is_aligned)
-        if not (target.has_ampere and is_one_access and size >= 4):
-            by_registers()
-        elif self.is_ragged:
-            target.when(self.is_whole, directly, by_registers)
+        if self.is_ragged:
+            target.when(self.is_whole, directly, lambda _: self._put(k, self.fetch(k)))
         else:
             directly()
 
-    def fetch(self, k: int) -> Scalars:
+    def words(self, k: int) -> Scalars:
         if k in self.variant.held:
             return self._get(k, self.variant.spec.operands[k].dtype)
-        return super().fetch(k)
+        return super().words(k)
 
     def remember(self, x: Registers) -> None:
         self._put(None, self.target.encode_words(x, self.variant.spec.compute))

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from ..llvm.intrinsics import Scalars
 from ..llvm.target import I32, I64, call
-from .variant import Divisor
+from .variant import REMAINING, Divisor, Walk
 
 
 def divide(builder: ir.IRBuilder, index: ir.Value, axis: Any) -> Scalars:
@@ -35,6 +35,15 @@ def moved(builder: ir.IRBuilder, place: Scalars, strides: Scalars, steps: ir.Val
     steps = builder.zext(steps, I64)
     changed = [builder.add(x, builder.mul(steps, stride)) for x, stride in zip(place, strides, strict=False)]
     return [*changed, *place[len(changed) :]]
+
+
+def stepped(builder: ir.IRBuilder, place: Scalars, walk: Walk, step: ir.Value, may_overrun: bool) -> Scalars:
+    """A thread's place at that step. Past its last one, no lanes are live."""
+    found = [*moved(builder, place, walk.hop, step)]
+    if may_overrun:
+        is_own = builder.icmp_signed("<", step, builder.trunc(walk.steps, step.type))
+        found[REMAINING] = builder.select(is_own, found[REMAINING], I64(0))
+    return found
 
 
 def locate(

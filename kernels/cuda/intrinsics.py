@@ -16,8 +16,8 @@ from .packs import Pack
 from .target import Gpu
 from .variant import ADDRESSES, COLUMN, PHASE, REMAINING, Route, Variant, Walk
 
-Mapped = Callable[[Scalars], list[Registers]]
-"""From the numbers to the results of a pack."""
+Outputs = dict[int, Registers]
+"""By their positions among the operands."""
 
 
 def locate(variant: Variant) -> Any:
@@ -55,11 +55,16 @@ def first_place(variant: Variant) -> Any:
     return emit
 
 
-def _fetched(target: Gpu, place: Scalars, walk: Walk) -> tuple[Pack, Mapped]:
-    """A pack whose loads are in flight, and what maps them once it is known to be live."""
+def _fetched(target: Gpu, place: Scalars, walk: Walk, numbers: Scalars) -> tuple[Pack, Callable[[], Outputs]]:
+    """A pack whose loads are in flight, and what gives its outputs once it is known to be live."""
     pack, graph = Pack(target, place, walk), target.spec.recipe.map
-    words = {k: target.when(pack.is_live, functools.partial(pack.fetch, k)) for k in graph.inputs}
-    return pack, lambda numbers: lower(graph, target, {k: pack.decode(k, words[k]) for k in words}, numbers)
+    fetched = {k: target.when(pack.is_live, functools.partial(pack.fetch, k)) for k in graph.inputs}
+
+    def outputs() -> Outputs:
+        inputs = {k: pack.decode(k, pack.own_words(k, fetched[k])) for k in fetched}
+        return dict(enumerate(lower(graph, target, inputs, numbers), len(target.spec.inputs)))
+
+    return pack, outputs
 
 
 def map_packs(variant: Variant, count: int, spacing: int) -> Any:
@@ -71,10 +76,9 @@ def map_packs(variant: Variant, count: int, spacing: int) -> Any:
     ) -> None:
         target, walk = Gpu(builder, variant, variant.lanes), Walk(*walk)
         threads = (builder.add(thread, I64(n * spacing)) for n in range(count))
-        loaded = [_fetched(target, _first_place(target, addresses, walk, each), walk) for each in threads]
-        for pack, results in loaded:
-            with builder.if_then(pack.is_live):
-                pack.store_all(dict(enumerate(results(numbers), len(variant.spec.inputs))))
+        places = [_first_place(target, addresses, walk, each) for each in threads]
+        for pack, outputs in [_fetched(target, place, walk, numbers) for place in places]:
+            pack.map(lambda: (outputs(), []))  # noqa: B023
 
     return emit
 
@@ -94,7 +98,7 @@ def _store_run_totals(pack: Pack, walk: Walk, totals: Mapping[int, ir.Value], is
 
 
 def fold_packs(variant: Variant, count: int) -> Any:
-    """(sums, place, step, numbers, walk): map `count` packs from that step, and add their terms to the sums."""
+    """(sums, place, step, numbers, walk): map `count` packs from that step, and add up their terms."""
     spec, combine = variant.spec, variant.spec.recipe.combine
     outputs = range(len(spec.inputs), len(spec.operands))
     per_step = [k for k in outputs if variant.routes[k] is Route.SAME and k not in variant.summed]
@@ -107,26 +111,18 @@ def fold_packs(variant: Variant, count: int) -> Any:
         target, walk = Gpu(builder, variant, variant.lanes), Walk(*walk)
         nothing = target.constant(target.real, combine.value)
 
-        def place_at(step: ir.Value) -> Scalars:
-            place = [*indexing.moved(builder, first, walk.hop, step)]
-            place[REMAINING] = builder.select(
-                builder.icmp_signed("<", step, walk.steps), place[REMAINING], I64(0)
-            )
-            return place
+        def with_terms(pack: Pack, outputs: Callable[[], Outputs]) -> tuple[Outputs, Scalars]:
+            results, terms = outputs(), []
+            for k, lanes in zip(folded, pack.masked([results.pop(k) for k in folded], nothing), strict=True):
+                terms += [*lanes] if variant.sum_lanes(k) > 1 else [target.merge_parts(lanes, combine)]
+            return results, terms
 
-        def terms(pack: Pack, mapped: Mapped) -> Scalars:
-            results = dict(zip(outputs, mapped(numbers), strict=True))
-            found: list[ir.Value] = []
-            pack.store_all({k: x for k, x in results.items() if k not in folded})
-            for k, lanes in zip(folded, pack.masked([results[k] for k in folded], nothing), strict=True):
-                found += lanes if variant.sum_lanes(k) > 1 else [target.merge_parts(lanes, combine)]
-            return found
-
-        places = [place_at(builder.add(step, I64(n))) for n in range(count)]
-        for place, (pack, mapped) in zip(places, [_fetched(target, x, walk) for x in places], strict=True):
-            found = target.when(
-                pack.is_live, functools.partial(terms, pack, mapped), lambda like: [nothing] * len(like)
-            )
+        places = [
+            indexing.stepped(builder, first, walk, builder.add(step, I64(n)), n > 0) for n in range(count)
+        ]
+        fetched = [_fetched(target, place, walk, numbers) for place in places]
+        for place, (pack, outputs) in zip(places, fetched, strict=True):
+            found = pack.map(functools.partial(with_terms, pack, outputs), nothing)
             has_run = builder.icmp_signed(">", place[REMAINING], I64(0))
             _store_run_totals(pack, walk, dict(zip(per_step, found, strict=False)), has_run)
             sums = teams.merged(target, sums, found[len(per_step) :], combine)

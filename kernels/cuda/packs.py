@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from llvmlite import ir
 
 from ..llvm.intrinsics import Scalars
-from ..llvm.target import I1, I8, I32, I64, Registers
+from ..llvm.target import I8, I32, I64, Registers
 from ..specs import BIT
 from .indexing import positions
 from .target import Gpu
@@ -45,10 +45,16 @@ class Pack:
         choices = self._most(builder.sub(self._end, kind(self.target.parts + 2 * margin - 1)), kind(0))
         return builder.icmp_unsigned("<", builder.sub(self.column, kind(margin)), choices)
 
-    def _lane_is_live(self, lane: int) -> ir.Value:
-        builder = self.builder
-        lanes = builder.sub(builder.shl(I32(1), self._stop), builder.shl(I32(1), self._first))
-        return builder.icmp_unsigned("!=", builder.and_(lanes, I32(1 << lane)), I32(0))
+    def _live_lanes(self) -> ir.Value:
+        """A bit for each."""
+        if not self.is_ragged:
+            return I32(-1)
+        return self.builder.sub(self.builder.shl(I32(1), self._stop), self.builder.shl(I32(1), self._first))
+
+    def _has_bit(self, bits: ir.Value, position: ir.Value) -> ir.Value:
+        return self.builder.icmp_unsigned(
+            "!=", self.builder.and_(bits, self.builder.shl(I32(1), position)), I32(0)
+        )
 
     def _nearest_live(self, lane: int) -> ir.Value:
         """A lane outside the run reads this one, which needs no branch."""
@@ -63,7 +69,10 @@ class Pack:
         lanes, flat = self.target.parts, [x for registers in values for x in registers]
 
         def at_edge(_: Scalars) -> Scalars:
-            return [self.target.select(self._lane_is_live(k % lanes), x, nothing) for k, x in enumerate(flat)]
+            return [
+                self.target.select(self._has_bit(self._live_lanes(), I32(k % lanes)), x, nothing)
+                for k, x in enumerate(flat)
+            ]
 
         chosen = self.target.when(self.is_whole, lambda: flat, at_edge)
         return [chosen[k : k + lanes] for k in range(0, len(flat), lanes)]
@@ -76,14 +85,14 @@ class Pack:
 
     def lane_address(self, k: int, lane: ir.Value, first: ir.Value | None = None) -> ir.Value:
         builder = self.builder
-        if self.variant.routes[k] is Route.LANES:
+        if self.variant.routes[k] in (Route.LANES, Route.COLUMNS):
             return builder.add(self.addresses[k], builder.sext(self._lane_offset(k, lane), I64))
         offset = self.target.bitwise("mul", lane, self.variant.spec.operands[k].dtype.itemsize)
         return builder.add(first or self.address(k), builder.zext(offset, I64))
 
     def _lane_offset(self, k: int, lane: ir.Value) -> ir.Value:
         builder, kind = self.builder, self.column.type
-        column = builder.add(self.column, builder.zext(lane, kind))
+        column = builder.add(self.column, builder.sext(lane, kind))
         found = positions(builder, column, self.run, self.variant.is_wide)
         strides = (builder.trunc(Divisor(*axis).strides[k], kind) for axis in self.run)
         return functools.reduce(builder.add, map(builder.mul, found, strides))
@@ -99,10 +108,13 @@ class Pack:
         ]
 
     def load(self, inputs: Iterable[int]) -> dict[int, Registers]:
-        return {k: self.decode(k, self.fetch(k)) for k in inputs}
+        return {k: self.decode(k, self.words(k)) for k in inputs}
+
+    def words(self, k: int) -> Scalars:
+        return self.own_words(k, self.fetch(k))
 
     def fetch(self, k: int) -> Scalars:
-        """An input's words, which a thread does not wait for until it uses them."""
+        """Start to load an input. A thread does not wait until it takes `own_words` from what this gives."""
         target, operand, route = self.target, self.variant.spec.operands[k], self.variant.routes[k]
         dtype, kind = operand.dtype, target.word(operand.dtype)
         if operand.is_index:
@@ -116,14 +128,40 @@ class Pack:
 
         if route is Route.LANES:
             return by_lanes()
+        if route is Route.COLUMNS:
+            return self._fetch_columns(k)
         if dtype is BIT:
             return target.load_words(target.bitwise("lshr", self.address(k), 3), I8, 1)
         size = target.parts * dtype.itemsize
         if route is Route.SHIFTED:
-            is_inside = self._has_margins(WIDEST_ACCESS // dtype.itemsize)
-            return target.when(is_inside, lambda: target.load_shifted(self.address(k), size // 4), by_lanes)
+            address, is_inside = self.address(k), self._has_margins(WIDEST_ACCESS // dtype.itemsize)
+
+            def around() -> Scalars:
+                words = target.load_words(target.bitwise("and_", address, -WIDEST_ACCESS), I32, size // 4 + 4)
+                return [*words, self.builder.trunc(address, I32)]
+
+            return target.when(is_inside, around, lambda _: [*by_lanes(), *[I32(0)] * 5])
         whole = functools.partial(target.load_words, self.address(k), kind, 8 * size // kind.width)
         return target.when(self.is_whole, whole, by_lanes) if self.is_ragged else whole()
+
+    def _fetch_columns(self, k: int) -> Scalars:
+        target, builder, dtype = self.target, self.builder, self.variant.spec.operands[k].dtype
+        start = builder.trunc(self.column, I32)
+        skipped = target.bitwise("and_", target.bitwise("sub", start, 1), target.parts - 1)
+        first = builder.neg(builder.trunc(self._least(self.column, self.column.type(target.parts)), I32))
+        last = builder.trunc(
+            self._least(builder.sub(self._end, self.column), self.column.type(2 * target.parts)), I32
+        )
+        elements = []
+        for n in range(2 * target.parts - 1):
+            lane = self._most(self._least(builder.sub(I32(n), skipped), builder.sub(last, I32(1))), first)
+            elements.append(target.load_element(dtype, self.lane_address(k, lane)))
+        words = target.join([*elements, elements[-1]], dtype)
+        return [*words, target.bitwise("mul", skipped, dtype.itemsize)]
+
+    def own_words(self, k: int, fetched: Scalars) -> Scalars:
+        is_shifted = self.variant.routes[k] in (Route.SHIFTED, Route.COLUMNS)
+        return self.target.shifted(fetched[:-1], fetched[-1]) if is_shifted else fetched
 
     def decode(self, k: int, words: Scalars) -> Registers:
         target, operand = self.target, self.variant.spec.operands[k]
@@ -141,22 +179,76 @@ class Pack:
             target.store_words(self.address(k), words)
             return []
 
-        def by_lanes(_: object = None) -> Scalars:
-            first = None if route is Route.LANES else target.pinned(self.address(k))
-            for lane, bits in enumerate(target.split(words, operand.dtype)):
-                with self.builder.if_then(self._lane_is_live(lane) if self.is_ragged else I1(1)):
-                    target.store_words(self.lane_address(k, I32(lane), first), [bits])
-            return []
-
         if operand.dtype is BIT:  # the planner gives each pack a byte of its own
             target.store_words(target.bitwise("lshr", self.address(k), 3), words)
-        elif route is Route.LANES:
-            by_lanes()
+        elif route is not Route.WHOLE:
+            self._store_lanes(k, words, self._live_lanes())
         elif self.is_ragged:
-            target.when(self.is_whole, whole, by_lanes)
+            target.when(self.is_whole, whole, lambda _: self._store_lanes(k, words, self._live_lanes()))
         else:
             whole()
+
+    def _store_lanes(self, k: int, words: Scalars, chosen: ir.Value) -> Scalars:
+        target = self.target
+        first = None if self.variant.routes[k] is Route.LANES else target.pinned(self.address(k))
+        for lane, bits in enumerate(target.split(words, self.variant.spec.operands[k].dtype)):
+            with self.builder.if_then(self._has_bit(chosen, I32(lane))):
+                target.store_words(self.lane_address(k, I32(lane), first), [bits])
+        return []
 
     def store_all(self, results: Mapping[int, Registers]) -> None:
         for k, x in results.items():
             self.store(k, x)
+
+    def map(
+        self, work: Callable[[], tuple[Mapping[int, Registers], Scalars]], nothing: ir.Value | None = None
+    ) -> Scalars:
+        """If it is live, store the outputs that `work` gives and return the rest, or else `nothing` for each.
+
+        The whole warp must come here.
+        """
+        shifted: list[int] = []
+
+        def if_live() -> Scalars:
+            outputs, rest = work()
+            shifted.extend(k for k in outputs if self.variant.routes[k] is Route.SHIFTED)
+            self.store_all({k: x for k, x in outputs.items() if k not in shifted})
+            dtypes = [operand.dtype for operand in self.variant.spec.operands]
+            return [
+                *(word for k in shifted for word in self.target.encode_words(outputs[k], dtypes[k])),
+                *rest,
+            ]
+
+        def otherwise(like: Scalars) -> Scalars:
+            return [I32(0)] * 4 * len(shifted) + [nothing] * (len(like) - 4 * len(shifted))
+
+        found = self.target.when(self.is_live, if_live, otherwise)
+        for k in shifted:
+            self._store_joined(k, found[:4])
+            found = found[4:]
+        return found
+
+    def _store_joined(self, k: int, words: Scalars) -> None:
+        """From the first aligned byte on into the pack of the warp's next thread, where both are whole."""
+        target, builder, address = self.target, self.builder, self.address(k)
+        own = builder.select(self.is_whole, self.column, self.column.type(-1))
+        is_followed = builder.icmp_signed(
+            "==", target.shuffle(own, "down", I32(1)), target.bitwise("add", own, target.parts)
+        )
+        is_followed = builder.and_(is_followed, self.is_whole)
+        follows = builder.icmp_signed(
+            "==", target.shuffle(own, "up", I32(1)), target.bitwise("sub", own, target.parts)
+        )
+        follows = builder.and_(follows, builder.icmp_signed(">=", own, own.type(target.parts)))
+        head = target.bitwise("and_", builder.neg(builder.trunc(address, I32)), WIDEST_ACCESS - 1)
+        joined = target.shifted([*words, *(target.shuffle(word, "down", I32(1)) for word in words)], head)
+        is_stored = builder.select(builder.icmp_unsigned("==", head, I32(0)), self.is_whole, is_followed)
+        with builder.if_then(is_stored):
+            target.store_words(builder.add(address, builder.zext(head, I64)), joined)
+        tail = builder.shl(I32(-1), target.bitwise("udiv", head, WIDEST_ACCESS // target.parts))
+        left = builder.or_(
+            builder.select(follows, I32(0), builder.not_(tail)), builder.select(is_stored, I32(0), tail)
+        )
+        left = builder.select(self.is_live, builder.and_(left, self._live_lanes()), I32(0))
+        with builder.if_then(builder.icmp_unsigned("!=", left, I32(0))):
+            self._store_lanes(k, words, left)

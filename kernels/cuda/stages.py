@@ -17,11 +17,14 @@ from ..llvm.lowering import lower
 from ..llvm.target import I32, Registers
 from ..specs import Operand
 from . import teams
-from .held import HeldPack
+from .held import HeldPack, is_copied
 from .packs import Pack
 from .shared import inbox_size, memo_graphs
 from .target import Gpu
 from .variant import Variant, Walk
+
+Steps = tuple[ir.Value, ir.Value, Callable[[ir.Value], ir.Value]]
+"""The first, the stop, and what gives the next."""
 
 
 def _program(variant: Variant) -> RowProgram:
@@ -46,28 +49,19 @@ def _read(pack: Pack, graph: Graph, known: Scalars) -> dict[int, Registers]:
     )
 
 
-def _steps(builder: ir.IRBuilder, walk: Walk) -> Scalars:
-    return I32(0), builder.trunc(walk.steps, I32), I32(1)
+def _steps(builder: ir.IRBuilder, walk: Walk, stride: int = 1) -> Steps:
+    return _by(builder, I32(0), builder.trunc(walk.steps, I32), I32(stride))
 
 
-def _for_each_pack(target: Gpu, place: Scalars, walk: Walk, visit: Callable[[HeldPack], None]) -> None:
-    builder = target.builder
-
-    def take_step(step: ir.Value, _: Scalars) -> Scalars:
-        pack = HeldPack(target, place, walk, step)
-        with builder.if_then(pack.is_live):
-            visit(pack)
-        return []
-
-    start, stop, stride = _steps(builder, walk)
-    teams.repeat(builder, start, stop, lambda step: builder.add(step, stride), [], take_step)
+def _by(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, stride: ir.Value) -> Steps:
+    return start, stop, lambda step: builder.add(step, stride)
 
 
 def _run_stages(
-    target: Gpu, walk: Walk, steps: Sequence[ir.Value], terms: Callable[[Stage, Scalars, ir.Value], Scalars]
+    target: Gpu, walk: Walk, steps: Steps, terms: Callable[[Stage, Scalars, ir.Value], Scalars]
 ) -> Scalars:
     """For each stage, merge `terms(stage, earlier totals, step)` over those steps, then over the team."""
-    builder, (start, stop, stride), variant = target.builder, steps, target.variant
+    builder, variant = target.builder, target.variant
 
     def run(stage: Stage, earlier: Scalars) -> Scalars:
         def fold(step: ir.Value, totals: Scalars) -> Scalars:
@@ -75,7 +69,7 @@ def _run_stages(
 
         count = len(stage.terms.results) * variant.total_lanes
         nothing = [target.constant(target.real, stage.combine.value)] * count
-        totals = teams.repeat(builder, start, stop, lambda step: builder.add(step, stride), nothing, fold)
+        totals = teams.repeat(builder, *steps, nothing, fold)
         return teams.across_team(target, totals, stage.combine, walk.width, walk.team, walk.exchange)
 
     totals: list[ir.Value] = []
@@ -95,7 +89,17 @@ def stash_packs(variant: Variant) -> Any:
 
     @instruction()
     def emit(builder: ir.IRBuilder, place: Scalars, walk: Any) -> None:
-        _for_each_pack(Gpu(builder, variant, variant.lanes), place, Walk(*walk), lambda pack: pack.stash())
+        target, walk = Gpu(builder, variant, variant.lanes), Walk(*walk)
+        # A thread waits for what passes through its registers, so it starts several such loads at once.
+        count = 1 if all(is_copied(target, k) for k in variant.held) else 4 if variant.lanes > 1 else 8
+
+        def take_steps(step: ir.Value, _: Scalars) -> Scalars:
+            packs = [HeldPack(target, place, walk, builder.add(step, I32(n)), n > 0) for n in range(count)]
+            for finish in [pack.stash() for pack in packs]:
+                finish()
+            return []
+
+        teams.repeat(builder, *_steps(builder, walk, count), [], take_steps)
 
     return emit
 
@@ -165,7 +169,7 @@ def totals_of_parts(variant: Variant) -> Any:
                 lower(stage.merging, target, _values(variant, [*own, *earlier], 0, target.parts), numbers)
             )
 
-        return _run_stages(target, Walk(*walk), parts, terms)
+        return _run_stages(target, Walk(*walk), _by(builder, *parts), terms)
 
     return emit
 
@@ -200,12 +204,16 @@ def map_packs(variant: Variant) -> Any:
 
     @instruction()
     def emit(builder: ir.IRBuilder, summary: Scalars, place: Scalars, numbers: Scalars, walk: Any) -> None:
-        def map_pack(pack: HeldPack) -> None:
+        def outputs(pack: HeldPack) -> tuple[dict[int, Registers], Scalars]:
             inputs = _read(pack, graph, summary)
             if memo:
                 inputs[program.inputs + len(program.summary.results)] = pack.recall()
-            pack.store_all(dict(enumerate(lower(graph, pack.target, inputs, numbers), program.inputs)))
+            return dict(enumerate(lower(graph, pack.target, inputs, numbers), program.inputs)), []
 
-        _for_each_pack(Gpu(builder, variant, variant.lanes), place, Walk(*walk), map_pack)
+        def take_step(step: ir.Value, _: Scalars) -> Scalars:
+            pack = HeldPack(Gpu(builder, variant, variant.lanes), place, Walk(*walk), step)
+            return pack.map(lambda: outputs(pack))
+
+        teams.repeat(builder, *_steps(builder, Walk(*walk)), [], take_step)
 
     return emit

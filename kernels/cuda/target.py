@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
 
+from ..graph.rows import Combine
 from ..llvm.intrinsics import Scalars
 from ..llvm.target import I1, I16, I32, I64, Registers, Target, call, vector
 from ..specs import BFLOAT16, BIT, Dtype, Operand
-from .variant import WIDEST_ACCESS, Variant
+from .variant import WARP, WIDEST_ACCESS, Variant
 
 GLOBAL, SHARED = 1, 3
 """NVVM's address spaces."""
+
+_SHUFFLES = {"up": (1, 0), "down": (2, WARP - 1), "butterfly": (3, WARP - 1)}
+"""NVVM's number for each, and the last lane that it may read."""
 
 _REGISTER_CLASSES = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
 
@@ -71,6 +76,13 @@ class Gpu(Target):
         if self.has_ampere and self.info.bits == 32:
             return self._ptx("min.NaN.f32", self.real, x, high)
         return super().at_most(x, high)
+
+    def merge(self, total: ir.Value, term: ir.Value, combine: Combine) -> ir.Value:
+        """The peak of a row with a NaN is NaN, as the newer GPUs' own instruction has it."""
+        merged = super().merge(total, term, combine)
+        if self.has_ampere or combine is Combine.SUM:
+            return merged
+        return self.select(self.builder.fcmp_unordered("uno", term, term), term, merged)
 
     def decode_float16(self, bits: ir.Value) -> ir.Value:
         return self._ptx("cvt.f32.f16", self.real, bits)
@@ -196,17 +208,27 @@ class Gpu(Target):
             offset += size
         return accesses
 
-    def load_shifted(self, address: ir.Value, count: int) -> Scalars:
-        """`count` words from any address. This reads up to 16 bytes more on each side."""
-        builder, offset = self.builder, self.builder.trunc(address, I32)
-        words = self.load_words(self.bitwise("and_", address, -WIDEST_ACCESS), I32, count + 4)
+    def shifted(self, words: Scalars, offset: ir.Value) -> Scalars:
+        """Four words fewer, from the byte that is `offset` modulo 16."""
         for distance in (2, 1):
-            skips = builder.icmp_unsigned("!=", self.bitwise("and_", offset, 4 * distance), I32(0))
+            skips = self.builder.icmp_unsigned("!=", self.bitwise("and_", offset, 4 * distance), I32(0))
             words = [
                 self.select(skips, far, near) for near, far in zip(words, words[distance:], strict=False)
             ]
         bits = self.bitwise("shl", offset, 3)
-        return [self._ptx("shf.r.wrap.b32", I32, words[k], words[k + 1], bits) for k in range(count)]
+        return [self._ptx("shf.r.wrap.b32", I32, low, high, bits) for low, high in itertools.pairwise(words)]
+
+    def shuffle(self, x: ir.Value, mode: str, distance: ir.Value) -> ir.Value:
+        """x from another thread of the warp, all of which must come here. Past its ends, x is its own."""
+        builder, result = self.builder, ir.LiteralStructType([I32, I1])
+        kind = ir.VectorType(I32, 2 if x.type in (I64, ir.DoubleType()) else 1)
+        words = [builder.extract_element(builder.bitcast(x, kind), I32(k)) for k in range(kind.count)]
+        how, end = map(I32, _SHUFFLES[mode])
+        pairs = [
+            call(builder, "llvm.nvvm.shfl.sync.i32", result, I32(-1), how, word, distance, end)
+            for word in words
+        ]
+        return builder.bitcast(vector(builder, [builder.extract_value(pair, 0) for pair in pairs]), x.type)
 
     def shared_memory(self) -> ir.Value:
         module = self.builder.module

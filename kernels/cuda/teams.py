@@ -9,12 +9,10 @@ from llvmlite import ir
 
 from ..graph.rows import Combine
 from ..llvm.intrinsics import Scalars
-from ..llvm.target import I1, I32, call, vector
+from ..llvm.target import I32, call
 from .shared import cell_size
 from .target import SHARED, Gpu
 from .variant import WARP
-
-_BUTTERFLY = 3
 
 
 def repeat(
@@ -48,25 +46,6 @@ def merged(target: Gpu, totals: Scalars, terms: Scalars, combine: Combine) -> Sc
     return [target.merge(total, term, combine) for total, term in zip(totals, terms, strict=True)]
 
 
-def _shuffled(builder: ir.IRBuilder, x: ir.Value, distance: ir.Value) -> ir.Value:
-    kind, result = ir.VectorType(I32, 2 if x.type == ir.DoubleType() else 1), ir.LiteralStructType([I32, I1])
-    words = [builder.extract_element(builder.bitcast(x, kind), I32(k)) for k in range(kind.count)]
-    pairs = [
-        call(
-            builder,
-            "llvm.nvvm.shfl.sync.i32",
-            result,
-            I32(-1),
-            I32(_BUTTERFLY),
-            word,
-            distance,
-            I32(WARP - 1),
-        )
-        for word in words
-    ]
-    return builder.bitcast(vector(builder, [builder.extract_value(pair, 0) for pair in pairs]), x.type)
-
-
 def across_lanes(
     target: Gpu, totals: Scalars, combine: Combine, nearest: ir.Value, stop: ir.Value
 ) -> Scalars:
@@ -74,7 +53,9 @@ def across_lanes(
     builder = target.builder
 
     def with_partner(distance: ir.Value, totals: Scalars) -> Scalars:
-        return merged(target, totals, [_shuffled(builder, total, distance) for total in totals], combine)
+        return merged(
+            target, totals, [target.shuffle(total, "butterfly", distance) for total in totals], combine
+        )
 
     nearest, stop = builder.trunc(nearest, I32), builder.trunc(stop, I32)
     return repeat(builder, nearest, stop, lambda n: builder.add(n, n), totals, with_partner)

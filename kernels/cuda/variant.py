@@ -26,7 +26,11 @@ class Route(enum.Enum):
     WHOLE = enum.auto()
     """In one aligned access, except at the edges of a run."""
     SHIFTED = enum.auto()
-    """A misaligned input, cut from the aligned accesses around it."""
+    """Misaligned. An input is cut from the aligned accesses around it. An output is joined to the pack of the
+    warp's next thread."""
+    COLUMNS = enum.auto()
+    """A transposed input, beside runs that start at different places. A warp's threads all load the same
+    columns, which lie together, and each picks its own."""
     LANES = enum.auto()
     """Element by element."""
     SAME = enum.auto()

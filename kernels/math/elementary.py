@@ -110,7 +110,7 @@ def exp2_of_product(a: Value, b: Real, is_held: bool = True) -> Value:
 
 def decay(a: Value, rate: Real = 1.0) -> Value:
     """exp(−rate·a) for a ≥ 0: quicker than `exp`, at an error that grows like the condition number."""
-    return exp2_of_product(at_most(a, -exp_limits(a)[0] / rate), -LOG2_E * rate)
+    return exp2_of_product(a if a.machine.coarse else at_most(a, -exp_limits(a)[0] / rate), -LOG2_E * rate)
 
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:

@@ -10,9 +10,11 @@ from ..graph.rows import merged, part, remembered, row_max, row_sum
 from ..graph.values import Real, Value, function, known, where
 from .elementary import (
     LN_2,
+    LOG2_E,
     decay,
     exp,
     exp2_of_fraction,
+    exp2_of_product,
     exp_limits,
     expm1,
     log1p,
@@ -20,7 +22,7 @@ from .elementary import (
     rounded,
     split,
 )
-from .instructions import at_least, fma, is_nan, ldexp, where_rarely
+from .instructions import at_least, at_most, fma, is_nan, ldexp, library, ratio, where_rarely
 
 NO_TERM = -0.0
 """Unlike 0, adding this changes nothing, so a choice and a sum become one masked instruction."""
@@ -47,6 +49,9 @@ _GRID = 2.0**-8
 @function()
 def weight(x: Value, peak: Value, scale: Value) -> Value:
     """exp(scale·(x − peak)), which is exactly 1 at the peak."""
+    if x.machine.coarse:
+        # fmin passes over the NaN of inf − inf, so entries at an infinite peak tie. A NaN peak stays NaN.
+        return exp2_of_product(library(x - peak, at_most(abs(peak), 0), detail="fmin"), LOG2_E * scale)
     # Next to a huge peak the gaps that matter are exact, and other rows are spared the test for ties.
     is_huge = abs(scale * peak) > 2.0**13
     top, near = where(is_huge, 0, peak), where_rarely(is_huge, gap(x, peak), x)
@@ -105,7 +110,7 @@ class Row:
 
     def share(self, total: Value) -> Value:
         """1 / total; 0 for a fully masked row."""
-        return where(self.peak == -math.inf, 0, 1) / total
+        return ratio(where(self.peak == -math.inf, 0, 1), total)
 
 
 def softmax(x: Value, scale: Real) -> Value:

@@ -1,4 +1,4 @@
-"""Launches for row programs: one if a block or a cluster can hold a row, or else one for parts and one for the rest."""
+"""Launches for row programs: one if a cluster of blocks can hold a row, or else two."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def _whole(schedule: Schedule, runs: Runs) -> tuple[Variant, Tiling] | None:
     device, plain = schedule.device, _holding(schedule, runs)
     memos = (True, False) if memo_graphs(plain.spec.recipe) else (False,)
     clusters = _CLUSTERS if device.capability >= (9, 0) else (1,)
-    for neighbours, has_memo, cluster in itertools.product(_NEIGHBOURS, memos, clusters):
+    for has_memo, neighbours, cluster in itertools.product(memos, _NEIGHBOURS, clusters):
         variant, tiling = (
             plain._replace(has_memo=has_memo, cluster=cluster),
             _shared_by(schedule, runs, cluster),
@@ -92,7 +92,7 @@ def _whole(schedule: Schedule, runs: Runs) -> tuple[Variant, Tiling] | None:
 
 def _shared_by(schedule: Schedule, runs: Runs, cluster: int) -> Tiling:
     # More steps spread the cost of a thread's start and of its team's exchanges, but leave fewer blocks.
-    steps = _steps(runs, 8)
+    steps = _steps(runs, 16 if cluster > 1 or runs.is_down else 8)
     steps = steps if _are_plenty(schedule, runs, FEWEST_THREADS * steps) else steps // 2
     threads = MOST_THREADS // 2 if runs.is_down and runs.lanes > 1 else MOST_THREADS
     width, team, *_ = runs.tiling(steps * cluster, threads)

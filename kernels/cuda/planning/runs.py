@@ -76,7 +76,7 @@ class Runs:
             k for k in operands.large if views[k].dtype is not BIT and operands.is_contiguous(k, self.inner)
         ]
         if leaders and not operands.writes_mask:  # a mask is aligned from its first element
-            lead = leaders[-1]  # an output if possible, since only loads can be shifted
+            lead = leaders[-1]  # an output if possible, since loads are cheaper to shift
             itemsize, first = views[lead].dtype.itemsize, int(self.is_down)
             self.phase = operands.starts[lead] // itemsize % lanes
             self.phases[first:] = [strides[lead] // itemsize % lanes for _, strides in self.outer[first:]]
@@ -91,7 +91,9 @@ class Runs:
         if self.is_ragged and self.outer and self.length * operands.itemsize < _SHORTEST_RUN:
             return False
         are_wide = [
-            self.routes[k] is not Route.LANES for k in operands.large if operands.views[k].dtype.itemsize > 1
+            self.routes[k] not in (Route.LANES, Route.COLUMNS)
+            for k in operands.large
+            if operands.views[k].dtype.itemsize > 1
         ]
         return any(are_wide) and (all(are_wide) or bool(self.transposed))
 
@@ -100,19 +102,23 @@ class Runs:
         if not any(strides[k] for _, strides in self.inner):
             return Route.SAME
         is_index = type(dtype) is Virtual and dtype is not BIT
-        if self.lanes == 1 or is_index or not operands.is_contiguous(k, self.inner):
+        if self.lanes == 1 or is_index or not (self.is_aligned or dtype is BIT):
             return Route.LANES
-        if not (self.is_aligned or dtype is BIT):
-            return Route.LANES
-        itemsize = dtype.itemsize
+        itemsize, is_input = dtype.itemsize, k < len(operands.spec.inputs)
+        fills_access = self.lanes * itemsize == WIDEST_ACCESS and itemsize < 8
+        if not operands.is_contiguous(k, self.inner):
+            is_transposed = is_input and self.transposed and k in operands.large
+            return Route.COLUMNS if is_transposed and fills_access and any(self.phases) else Route.LANES
         grain = min(WIDEST_ACCESS, self.lanes * itemsize)
         drifts = [
             axis.strides[k] - phase * itemsize for axis, phase in zip(self.outer, self.phases, strict=True)
         ]
         if not any(n % grain for n in (operands.starts[k] - self.phase * itemsize, *drifts)):
             return Route.WHOLE
-        can_shift = k < len(operands.spec.inputs) and grain == WIDEST_ACCESS and itemsize < 8
-        return Route.SHIFTED if can_shift else Route.LANES
+        if is_input:
+            return Route.SHIFTED if grain == WIDEST_ACCESS and itemsize < 8 else Route.LANES
+        can_join = fills_access and k in operands.large and not (self.transposed or operands.writes_mask)
+        return Route.SHIFTED if can_join else Route.LANES
 
     def variant(self, capability: tuple[int, int], threads: int = 0) -> Variant:
         spec, is_wide = self.operands.spec, self._is_wide(threads)
@@ -135,7 +141,7 @@ class Runs:
         """Members take up to that many steps. Across runs, a warp takes `narrowest` packs or more."""
         if not self.is_down:
             width, smallest = 1, 2 if self.lanes > 1 else 4
-        elif self.lanes == 1:
+        elif self.lanes == 1 or Route.SHIFTED in self.routes[len(self.operands.spec.inputs) :]:
             width, smallest = WARP, 1
         else:
             width, smallest = (2, WARP // 2) if self.transposed else (narrowest, 1)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...plan import Allocate, Launch
-from ...views import Shape, View, dense_strides
+from ...views import Shape, View
 from ..driver import Device
 from ..launch import Grid, Kernel, launch_of
 from ..shared import cell_size, inbox_size, slot_size, slots
-from ..variant import WARP, Variant, Walk
+from ..variant import WARP, WIDEST_ACCESS, Variant, Walk
 from .runs import Tiling
 
 
@@ -22,10 +21,14 @@ class Schedule(NamedTuple):
     allocate: Allocate
     launch: Callable[[Launch], None]
 
-    def scratch(self, dtype: np.dtype, shape: Shape) -> View:
-        """With its first axis innermost. The array is a vector, which is the quickest kind to make."""
-        vector = self.allocate(dtype, (math.prod(shape),), (0,))
-        return vector._replace(shape=shape, strides=dense_strides(shape, range(len(shape)), dtype.itemsize))
+    def scratch(self, dtype: np.dtype, shape: Shape, inner: int = 0) -> View:
+        """With its first axis innermost. Each run of its `inner` axes starts on 16 bytes."""
+        strides, size = [], dtype.itemsize
+        for axis, length in enumerate(shape):
+            strides.append(-(-size // WIDEST_ACCESS) * WIDEST_ACCESS if axis == inner > 0 else size)
+            size = strides[-1] * length
+        vector = self.allocate(dtype, (size // dtype.itemsize,), (0,))  # the quickest kind of array to make
+        return vector._replace(shape=shape, strides=tuple(strides))
 
     def add(self, kernel: Kernel, grid: Grid, views: Sequence[View], *arguments: Any) -> None:
         self.launch(launch_of(self.device, kernel, grid, views, *arguments))

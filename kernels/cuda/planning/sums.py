@@ -11,7 +11,7 @@ from ...specs import Operand, Recipe, Spec
 from ...views import View
 from ..launch import Grid, Kernel
 from ..shared import cell_size
-from ..variant import MOST_THREADS, NARROW_LIMIT, WARP, Sum, Variant, divisors
+from ..variant import MOST_THREADS, NARROW_LIMIT, WARP, Route, Sum, Variant, divisors
 from .operands import LONG_RUN, Operands
 from .runs import Runs, power_of_two
 from .schedule import Schedule
@@ -44,7 +44,7 @@ def add(schedule: Schedule, operands: Operands, axes: list[Axis]) -> None:
         if k in down:
             shape[inner] = tiling.parts
         if any(length > 1 and not stride for length, stride in zip(shape, strides, strict=True)):
-            partials[k] = schedule.scratch(spec.compute, tuple(shape))
+            partials[k] = schedule.scratch(spec.compute, tuple(shape), 0 if k in along else inner)
             finals[k] = operands.views[k]._replace(shape=tuple(shape), strides=strides)
 
     def redirected(j: int) -> Axis:
@@ -71,14 +71,17 @@ def add(schedule: Schedule, operands: Operands, axes: list[Axis]) -> None:
 
 
 def _packs(runs: Runs) -> int:
-    """That a thread has in flight."""
-    return 4 if runs.lanes == 1 else 2
+    """That a thread has in flight. A shifted one takes twice the registers."""
+    return 4 if runs.lanes == 1 else 1 if Route.SHIFTED in runs.routes else 2
 
 
 def _runs(operands: Operands, axes: list[Axis], sums: Sequence[int]) -> Runs:
     """Threads step along a run if every sum does, or else across runs, along the axis that most sums do."""
     if len(axes) == 1:
         return Runs(operands, axes)
+    if (j := operands.transposed_axis(axes)) and axes[0].length % operands.lanes:
+        # Ragged rows could not be stored in packs. Across them, a warp's elements at least lie together.
+        axes = [axes[j], *axes[:j], *axes[j + 1 :]]
     folds = [sum(not strides[k] for k in sums) for _, strides in axes]
     are_many = [length >= _WORTH_CROSSING for length, _ in axes]
     j = max(range(1, len(axes)), key=lambda j: (folds[j] * are_many[j], folds[j], axes[j].length))
