@@ -46,6 +46,20 @@ class Method(abc.ABC):
             [x for spec, x in zip(self.inputs, values, strict=True) if x is not None or not spec.is_optional]
         )
 
+    @lazy
+    def _positional(self) -> tuple[int, int]:
+        """How many inputs are given by position, and where the one that is given by keyword goes, or 0."""
+        by_keyword = [k for k, spec in enumerate(self.inputs) if spec.is_keyword]
+        return len(self.inputs) - len(by_keyword), by_keyword[0] if by_keyword else 0
+
+    def arranged(self, given: tuple[Any, ...], out: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
+        """The inputs and the outs of a call without keywords; None unless there are just enough of each."""
+        count, gap = self._positional
+        outs = () if out is None else (out,) if self.places == 1 else out
+        if len(given) != count or not (out is None or (type(outs) is tuple and len(outs) == self.places)):
+            return None
+        return (*given[:gap], None, *given[gap:]) if gap else given, outs
+
     def result(self, views: Sequence[View]) -> Layout:
         """The forward result for these inputs, which it checks. They may be followed by dy."""
         inputs = views[: len(self.rule.inputs)]

@@ -24,6 +24,12 @@ def apply(task: Task, routine: Routine, values: tuple[Any, ...], outs: tuple[Any
     if not is_plain:
         inputs = arguments.gather(routine, values, outs)
         is_plain = direct.are_plain(inputs + outs)
+    return on_tensors(task, routine, inputs, outs, is_plain)
+
+
+def on_tensors(
+    task: Task, routine: Routine, inputs: tuple[Any, ...], outs: tuple[Any, ...], is_plain: bool
+) -> Any:
     is_forward = routine.method.name == "forward"
     is_recorded = autograd.needs_gradient(inputs + outs)
     if outs and is_recorded and not (is_forward and any(outs[0] is x for x in inputs)):

@@ -54,7 +54,7 @@ def run(
     tensors = inputs + outs
     backend = backend_on(device_of(routine, tensors))
     for k, x in enumerate(tensors):
-        if x is not None and (span := _span(x.shape, x.stride())):
+        if x is not None and (span := x.numel() if x.is_contiguous() else _span(x.shape, x.stride())):
             held, needed = x.untyped_storage().nbytes(), (x.storage_offset() + span) * x.itemsize
             if held < needed:
                 raise RuntimeError(
