@@ -270,7 +270,9 @@ def machine_instructions(opcode):
     return 8 if re.match(r"(div|rcp)\.rn", opcode) else 2 if re.match(r"(?!ld|st).*\.[bus]64$", opcode) else 1
 
 
-OVER_THE_BUDGET = pytest.mark.xfail(strict=True, reason="shifting both loads and stores costs up to 12% more")
+OVER_THE_BUDGET = pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="shifting both loads and stores costs up to 12% more"
+)
 
 
 @needs_emulator

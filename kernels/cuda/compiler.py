@@ -44,20 +44,18 @@ def _tool_versions() -> tuple[object, ...]:
 
 
 @isolated
-def ptx(
-    kernel: str, variant: Variant, options: tuple[int, ...], arguments: tuple[Any, ...], threads: int
-) -> str:
-    """Compile the kernel of that name in `kernels.py`, for arguments like these and up to `threads`."""
+def ptx(kernel: str, variant: Variant, arguments: tuple[Any, ...]) -> str:
+    """Compile the kernel of that name in `kernels.py`, for arguments like these."""
     signature = tuple(map(typeof, arguments))
 
     def compile_afresh() -> bytes:
         from . import kernels as cuda_kernels
 
-        function = getattr(cuda_kernels, kernel)(variant, *options).py_func
+        function = getattr(cuda_kernels, kernel)(variant).py_func
         function.__qualname__ = kernel
         with _device_of(variant.capability):
             text, _ = cuda_kernels.cuda.compile_ptx(
-                function, signature, cc=variant.capability, launch_bounds=threads
+                function, signature, cc=variant.capability, launch_bounds=variant.threads
             )
         if variant.cluster > 1:  # Numba has no option for this
             text = text.replace(
@@ -65,7 +63,7 @@ def ptx(
             )
         return text.encode()
 
-    name = cache.key(kernel, variant, options, signature, threads, _tool_versions())
+    name = cache.key(kernel, variant, signature, _tool_versions())
     return cache.fetch(f"{name}.ptx", compile_afresh).decode()
 
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-
 from llvmlite import ir
 
 from ..llvm.intrinsics import Scalars
@@ -60,22 +57,20 @@ class HeldPack(Pack):
         count = 8 * target.parts * dtype.itemsize // kind.width // len(places)
         return [word for place in places for word in target.load_words(place, kind, count, SHARED)]
 
-    def stash(self) -> Callable[[], None]:
-        """Start the loads, and give what finishes those that pass through registers."""
-        target, fetched = self.target, {}
+    def start_stash(self) -> None:
         for k in self.variant.held:
-            if is_copied(target, k):
+            if is_copied(self.target, k):
                 with self.builder.if_then(self.is_live):
                     self._copy(k)
             else:
-                fetched[k] = target.when(self.is_live, functools.partial(self.fetch, k))
+                self.prefetch([k])
 
-        def finish() -> None:
-            for k, words in fetched.items():
+    def finish_stash(self) -> None:
+        """For the inputs that pass through registers."""
+        for k in self.variant.held:
+            if not is_copied(self.target, k):
                 with self.builder.if_then(self.is_live):
-                    self._put(k, self.own_words(k, words))
-
-        return finish
+                    self._put(k, super().words(k))
 
     def _copy(self, k: int) -> None:
         target, size = self.target, _copy_size(self.target, k)
@@ -89,7 +84,7 @@ class HeldPack(Pack):
             return []
 
         if self.is_ragged:
-            target.when(self.is_whole, directly, lambda _: self._put(k, self.fetch(k)))
+            target.when(self.is_whole, directly, lambda _: self._put(k, Pack.words(self, k)))
         else:
             directly()
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from llvmlite import ir
@@ -55,30 +54,29 @@ def first_place(variant: Variant) -> Any:
     return emit
 
 
-def _fetched(target: Gpu, place: Scalars, walk: Walk, numbers: Scalars) -> tuple[Pack, Callable[[], Outputs]]:
-    """A pack whose loads are in flight, and what gives its outputs once it is known to be live."""
-    pack, graph = Pack(target, place, walk), target.spec.recipe.map
-    fetched = {k: target.when(pack.is_live, functools.partial(pack.fetch, k)) for k in graph.inputs}
-
-    def outputs() -> Outputs:
-        inputs = {k: pack.decode(k, pack.own_words(k, fetched[k])) for k in fetched}
-        return dict(enumerate(lower(graph, target, inputs, numbers), len(target.spec.inputs)))
-
-    return pack, outputs
+def _in_flight(target: Gpu, place: Scalars, walk: Walk) -> Pack:
+    pack = Pack(target, place, walk)
+    pack.prefetch(target.spec.recipe.map.inputs)
+    return pack
 
 
-def map_packs(variant: Variant, count: int, spacing: int) -> Any:
-    """(addresses, numbers, walk, thread): the packs of `count` threads, all loaded before any is stored."""
+def _outputs(pack: Pack, numbers: Scalars) -> Outputs:
+    spec = pack.variant.spec
+    results = lower(spec.recipe.map, pack.target, pack.load(spec.recipe.map.inputs), numbers)
+    return dict(enumerate(results, len(spec.inputs)))
+
+
+def map_packs(variant: Variant) -> Any:
+    """(addresses, numbers, walk, thread): the packs of that thread and of those a block's width after it."""
 
     @instruction()
     def emit(
         builder: ir.IRBuilder, addresses: Scalars, numbers: Scalars, walk: Any, thread: ir.Value
     ) -> None:
         target, walk = Gpu(builder, variant, variant.lanes), Walk(*walk)
-        threads = (builder.add(thread, I64(n * spacing)) for n in range(count))
-        places = [_first_place(target, addresses, walk, each) for each in threads]
-        for pack, outputs in [_fetched(target, place, walk, numbers) for place in places]:
-            pack.map(lambda: (outputs(), []))  # noqa: B023
+        threads = (builder.add(thread, I64(n * variant.threads)) for n in range(variant.packs))
+        for pack in [_in_flight(target, _first_place(target, addresses, walk, n), walk) for n in threads]:
+            pack.map(lambda pack: (_outputs(pack, numbers), []))
 
     return emit
 
@@ -97,8 +95,8 @@ def _store_run_totals(pack: Pack, walk: Walk, totals: Mapping[int, ir.Value], is
             pack.store_all({k: [total] for k, total in zip(totals, merged, strict=True)})
 
 
-def fold_packs(variant: Variant, count: int) -> Any:
-    """(sums, place, step, numbers, walk): map `count` packs from that step, and add up their terms."""
+def fold_packs(variant: Variant) -> Any:
+    """(sums, place, step, numbers, walk): map a few packs from that step, and add up their terms."""
     spec, combine = variant.spec, variant.spec.recipe.combine
     outputs = range(len(spec.inputs), len(spec.operands))
     per_step = [k for k in outputs if variant.routes[k] is Route.SAME and k not in variant.summed]
@@ -111,18 +109,18 @@ def fold_packs(variant: Variant, count: int) -> Any:
         target, walk = Gpu(builder, variant, variant.lanes), Walk(*walk)
         nothing = target.constant(target.real, combine.value)
 
-        def with_terms(pack: Pack, outputs: Callable[[], Outputs]) -> tuple[Outputs, Scalars]:
-            results, terms = outputs(), []
+        def with_terms(pack: Pack) -> tuple[Outputs, Scalars]:
+            results, terms = _outputs(pack, numbers), []
             for k, lanes in zip(folded, pack.masked([results.pop(k) for k in folded], nothing), strict=True):
                 terms += [*lanes] if variant.sum_lanes(k) > 1 else [target.merge_parts(lanes, combine)]
             return results, terms
 
         places = [
-            indexing.stepped(builder, first, walk, builder.add(step, I64(n)), n > 0) for n in range(count)
+            indexing.stepped(builder, first, walk, builder.add(step, I64(n)), n > 0)
+            for n in range(variant.packs)
         ]
-        fetched = [_fetched(target, place, walk, numbers) for place in places]
-        for place, (pack, outputs) in zip(places, fetched, strict=True):
-            found = pack.map(functools.partial(with_terms, pack, outputs), nothing)
+        for place, pack in [(place, _in_flight(target, place, walk)) for place in places]:
+            found = pack.map(with_terms, nothing)
             has_run = builder.icmp_signed(">", place[REMAINING], I64(0))
             _store_run_totals(pack, walk, dict(zip(per_step, found, strict=False)), has_run)
             sums = teams.merged(target, sums, found[len(per_step) :], combine)

@@ -16,22 +16,23 @@ CHAIN = 64
 """The most partial totals that are added one after another."""
 
 
-def mapping(variant: Variant, threads: int, packs: int) -> Any:
+def mapping(variant: Variant) -> Any:
     """A thread maps a few packs, a block's width apart."""
-    map_packs = intrinsics.map_packs(variant, packs, spacing=threads)
+    map_packs = intrinsics.map_packs(variant)
+    block = variant.threads * variant.packs
 
     @cuda.jit
     def kernel(addresses: Any, numbers: Any, walk: Walk) -> None:
-        map_packs(addresses, numbers, walk, cuda.blockIdx.x * (threads * packs) + cuda.threadIdx.x)
+        map_packs(addresses, numbers, walk, cuda.blockIdx.x * block + cuda.threadIdx.x)
 
     return kernel
 
 
-def summing(variant: Variant, threads: int, packs: int) -> Any:
+def summing(variant: Variant) -> Any:
     """A map in which each team also leaves partial totals of its own, so there are no atomics."""
-    first_place, fold_packs = intrinsics.first_place(variant), intrinsics.fold_packs(variant, packs)
+    first_place, fold_packs = intrinsics.first_place(variant), intrinsics.fold_packs(variant)
     across_team, store_sums = intrinsics.across_team(variant), intrinsics.store_sums(variant)
-    no_sums = intrinsics.no_sums(variant)
+    no_sums, packs = intrinsics.no_sums(variant), variant.packs
 
     @cuda.jit
     def kernel(addresses: Any, numbers: Any, walk: Walk) -> None:

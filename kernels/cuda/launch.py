@@ -18,34 +18,28 @@ from .driver import Device, Start
 from .variant import Variant
 
 
-class Kernel(NamedTuple):
-    """One of `kernels.py`, by its name and the arguments of its factory."""
-
-    name: str
-    variant: Variant
-    options: tuple[int, ...] = ()
-
-
 class Grid(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int = 0
 
 
-def launch_of(device: Device, kernel: Kernel, grid: Grid, views: Sequence[View], *arguments: Any) -> Launch:
-    """The kernel takes the views' addresses, the numbers, and then `arguments`.
+def launch_of(
+    device: Device, name: str, variant: Variant, grid: Grid, views: Sequence[View], *arguments: Any
+) -> Launch:
+    """That one of `kernels.py` takes the views' addresses, the numbers, and then `arguments`.
 
     The launch starts nothing: it gives the call that would, for a script to make.
     """
     fixed: list[int] = []
-    start, count = _load(device, kernel, len(views), _flatten(arguments, fixed))
+    start, count = _load(device, name, variant, len(views), _flatten(arguments, fixed))
 
     def launch(numbers: Any, buffers: Sequence[Any]) -> Any:
         addresses = [
             view.offset + (0 if view.slot is None else buffers[view.slot] * (8 if view.dtype is BIT else 1))
             for view in views
         ]
-        rounded = functools.partial(_rounded, numbers, kernel.variant.spec.compute.char) if count else b""
+        rounded = functools.partial(_rounded, numbers, variant.spec.compute.char) if count else b""
         return functools.partial(start, buffers[-1], *grid, *addresses, rounded, *fixed)
 
     return launch
@@ -70,13 +64,14 @@ def _in_cells(numbers: bytes, dtype: str) -> bytes:
 
 
 @functools.cache
-def _load(device: Device, kernel: Kernel, operands: int, example: tuple[Any, ...]) -> tuple[Start, int]:
+def _load(
+    device: Device, name: str, variant: Variant, operands: int, example: tuple[Any, ...]
+) -> tuple[Start, int]:
     """With how many numbers it takes."""
-    name, variant, options = kernel
     count, compute = variant.spec.recipe.numbers, variant.spec.compute
     fixed: list[int] = []
     arguments = (0,) * operands, (compute.type(0),) * count, *_flatten(example, fixed)
-    ptx = compiler.ptx(name, variant, options, arguments, options[0] if options else variant.most_threads)
+    ptx = compiler.ptx(name, variant, arguments)
     entry, parameters = re.findall(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)", ptx)[0]
     # The driver checks nothing.
     widths = [int(width) // 8 for width in re.findall(r"\.param\s+\.[a-z](\d+)", parameters)]

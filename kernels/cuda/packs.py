@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Self
 
 from llvmlite import ir
 
@@ -32,6 +33,7 @@ class Pack:
         self._first = builder.trunc(builder.sub(start, self.column), I32)
         self._stop = builder.trunc(self._least(builder.sub(self._end, self.column), kind(target.parts)), I32)
         self.is_whole = self._has_margins(0) if self.is_ragged else self.is_live
+        self._in_flight: dict[int, Scalars] = {}
 
     def _least(self, a: ir.Value, b: ir.Value) -> ir.Value:
         return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
@@ -107,14 +109,21 @@ class Pack:
             for lane in range(self.target.parts)
         ]
 
+    def prefetch(self, inputs: Iterable[int]) -> None:
+        """If it is live, start to load these. The thread does not wait until it needs their words."""
+        for k in inputs:
+            self._in_flight[k] = self.target.when(self.is_live, functools.partial(self._fetch, k))
+
     def load(self, inputs: Iterable[int]) -> dict[int, Registers]:
         return {k: self.decode(k, self.words(k)) for k in inputs}
 
     def words(self, k: int) -> Scalars:
-        return self.own_words(k, self.fetch(k))
+        fetched = self._in_flight.get(k) or self._fetch(k)
+        is_shifted = self.variant.routes[k] in (Route.SHIFTED, Route.COLUMNS)
+        return self.target.shifted(fetched[:-1], fetched[-1]) if is_shifted else fetched
 
-    def fetch(self, k: int) -> Scalars:
-        """Start to load an input. A thread does not wait until it takes `own_words` from what this gives."""
+    def _fetch(self, k: int) -> Scalars:
+        """An input's words. Those that must be shifted come with four more, and then the offset."""
         target, operand, route = self.target, self.variant.spec.operands[k], self.variant.routes[k]
         dtype, kind = operand.dtype, target.word(operand.dtype)
         if operand.is_index:
@@ -159,10 +168,6 @@ class Pack:
         words = target.join([*elements, elements[-1]], dtype)
         return [*words, target.bitwise("mul", skipped, dtype.itemsize)]
 
-    def own_words(self, k: int, fetched: Scalars) -> Scalars:
-        is_shifted = self.variant.routes[k] in (Route.SHIFTED, Route.COLUMNS)
-        return self.target.shifted(fetched[:-1], fetched[-1]) if is_shifted else fetched
-
     def decode(self, k: int, words: Scalars) -> Registers:
         target, operand = self.target, self.variant.spec.operands[k]
         registers = words if operand.is_index else target.decode_words(words, operand.dtype)
@@ -201,7 +206,7 @@ class Pack:
             self.store(k, x)
 
     def map(
-        self, work: Callable[[], tuple[Mapping[int, Registers], Scalars]], nothing: ir.Value | None = None
+        self, work: Callable[[Self], tuple[Mapping[int, Registers], Scalars]], nothing: ir.Value | None = None
     ) -> Scalars:
         """If it is live, store the outputs that `work` gives and return the rest, or else `nothing` for each.
 
@@ -210,7 +215,7 @@ class Pack:
         shifted: list[int] = []
 
         def if_live() -> Scalars:
-            outputs, rest = work()
+            outputs, rest = work(self)
             shifted.extend(k for k in outputs if self.variant.routes[k] is Route.SHIFTED)
             self.store_all({k: x for k, x in outputs.items() if k not in shifted})
             dtypes = [operand.dtype for operand in self.variant.spec.operands]

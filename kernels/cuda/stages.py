@@ -5,6 +5,7 @@ Totals and summaries are flat tuples, with a number for each of the thread's row
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -84,22 +85,30 @@ def _run_stages(
     return totals
 
 
+def _for_packs(
+    target: Gpu, place: Scalars, walk: Walk, count: int, *visits: Callable[[HeldPack], Any]
+) -> None:
+    """Take the thread's packs `count` at a time, and pay each visit to all of those."""
+    builder = target.builder
+
+    def take_steps(step: ir.Value, _: Scalars) -> Scalars:
+        packs = [HeldPack(target, place, walk, builder.add(step, I32(n)), n > 0) for n in range(count)]
+        for visit, pack in itertools.product(visits, packs):
+            visit(pack)
+        return []
+
+    teams.repeat(builder, *_steps(builder, walk, count), [], take_steps)
+
+
 def stash_packs(variant: Variant) -> Any:
     """(place, walk): start to copy the thread's packs into shared memory."""
 
     @instruction()
     def emit(builder: ir.IRBuilder, place: Scalars, walk: Any) -> None:
-        target, walk = Gpu(builder, variant, variant.lanes), Walk(*walk)
-        # A thread waits for what passes through its registers, so it starts several such loads at once.
-        count = 1 if all(is_copied(target, k) for k in variant.held) else 4 if variant.lanes > 1 else 8
-
-        def take_steps(step: ir.Value, _: Scalars) -> Scalars:
-            packs = [HeldPack(target, place, walk, builder.add(step, I32(n)), n > 0) for n in range(count)]
-            for finish in [pack.stash() for pack in packs]:
-                finish()
-            return []
-
-        teams.repeat(builder, *_steps(builder, walk, count), [], take_steps)
+        target = Gpu(builder, variant, variant.lanes)
+        # Nothing else needs registers yet, so twice as many packs can pass through them.
+        count = 1 if all(is_copied(target, k) for k in variant.held) else 2 * variant.packs
+        _for_packs(target, place, Walk(*walk), count, HeldPack.start_stash, HeldPack.finish_stash)
 
     return emit
 
@@ -210,10 +219,17 @@ def map_packs(variant: Variant) -> Any:
                 inputs[program.inputs + len(program.summary.results)] = pack.recall()
             return dict(enumerate(lower(graph, pack.target, inputs, numbers), program.inputs)), []
 
-        def take_step(step: ir.Value, _: Scalars) -> Scalars:
-            pack = HeldPack(Gpu(builder, variant, variant.lanes), place, Walk(*walk), step)
-            return pack.map(lambda: outputs(pack))
+        def start(pack: HeldPack) -> None:
+            pack.prefetch(k for k in graph.inputs if k < program.inputs and k not in variant.held)
 
-        teams.repeat(builder, *_steps(builder, Walk(*walk)), [], take_step)
+        count = 1 if variant.held else variant.packs
+        _for_packs(
+            Gpu(builder, variant, variant.lanes),
+            place,
+            Walk(*walk),
+            count,
+            start,
+            lambda pack: pack.map(outputs),
+        )
 
     return emit

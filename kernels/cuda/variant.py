@@ -53,6 +53,10 @@ class Variant(NamedTuple):
     """Whether every element lies on a multiple of its size."""
     is_wide: bool = False
     """Whether indices, and distances within a run, take 64 bits."""
+    threads: int = MOST_THREADS
+    """The most in a block."""
+    packs: int = 1
+    """How many a thread loads before it waits for any."""
     summed: tuple[int, ...] = ()
     """The outputs that a thread adds up over its steps."""
     held: tuple[int, ...] = ()
@@ -73,11 +77,6 @@ class Variant(NamedTuple):
         if (rows := self.spec.recipe.rows) is None:
             return sum(map(self.sum_lanes, self.summed))
         return max([len(stage.terms.results) for stage in rows.stages], default=0) * self.total_lanes
-
-    @property
-    def most_threads(self) -> int:
-        """Totals for each lane need more registers than the largest block leaves a thread."""
-        return MOST_THREADS // 2 if self.summed or self.total_lanes > 1 else MOST_THREADS
 
     def sum_lanes(self, position: int) -> int:
         return 1 if self.routes[position] is Route.SAME else self.lanes

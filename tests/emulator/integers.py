@@ -28,7 +28,7 @@ RELATIONS = {
 
 @opcode(r"mov\.(pred)")
 @opcode(rf"mov{NUMBER}")
-@opcode(r"cvta(?:\.to)?\.global\.(u64)")
+@opcode(r"cvta(?:\.to)?\.(?:global|local)\.(u64)")
 def move(dtype):
     return Operation(lambda a: a, [dtype])
 

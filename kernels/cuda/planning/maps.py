@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...plan import Axis
-from ..launch import Grid, Kernel
+from ..launch import Grid
 from ..variant import Route
 from .operands import Operands
 from .runs import Runs
@@ -17,12 +17,15 @@ def add(schedule: Schedule, operands: Operands, axes: list[Axis]) -> bool:
     runs = Runs(operands, axes, operands.run_axes(axes))
     if operands.writes_mask and Route.LANES in runs.routes[len(operands.spec.inputs) :]:
         return False
-    walk, packs = runs.walk_packs(), _packs(runs)
-    kernel = Kernel("mapping", runs.variant(schedule.device.capability, walk.threads), (_THREADS, packs))
-    schedule.add(kernel, Grid(-(-walk.threads // (_THREADS * packs)), _THREADS), operands.views, walk)
+    walk = runs.walk_packs()
+    variant = runs.variant(schedule.device.capability, walk.threads)._replace(
+        threads=_THREADS, packs=_packs(runs)
+    )
+    grid = Grid(-(-walk.threads // (_THREADS * variant.packs)), _THREADS)
+    schedule.add("mapping", variant, grid, operands.views, walk)
     return True
 
 
 def _packs(runs: Runs) -> int:
-    """For each thread. Narrow accesses need more of them in flight."""
-    return 4 if runs.lanes == 1 else 2 if len(runs.inner) + len(runs.outer) == 1 else 1
+    """On several axes, finding a second pack costs more than a second thread."""
+    return runs.packs_in_flight if runs.lanes == 1 or len(runs.inner) + len(runs.outer) == 1 else 1

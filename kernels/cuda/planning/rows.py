@@ -6,9 +6,8 @@ import itertools
 
 from ...plan import Axis
 from ...views import View, integer
-from ..launch import Kernel
 from ..shared import memo_graphs
-from ..variant import MOST_THREADS, Route, Variant, divisors
+from ..variant import Route, Variant, divisors
 from .operands import Operands
 from .runs import FEWEST_THREADS, Runs, Tiling
 from .schedule import Schedule, shared_bytes
@@ -35,13 +34,16 @@ def add(schedule: Schedule, operands: Operands, axes: list[Axis]) -> None:
     assert program is not None
     if not program.stages:
         _add_merged(schedule, runs, _parts(schedule, runs), integer(0))
-    elif not _add_whole(schedule, runs):
+    elif whole := _whole(schedule, runs):
+        variant, tiling = whole
+        schedule.launch_teams("whole_rows", variant, operands.views, runs.walk_teams(tiling), tiling)
+    else:
         parts = _parts(schedule, runs)
         walk = runs.walk_teams(parts)
         variant = _holding(schedule, runs, walk.threads)
         count = walk.threads // parts.team * program.totals * variant.total_lanes
         scratch = schedule.scratch(operands.spec.compute, (count,))
-        schedule.launch_teams(Kernel("row_parts", variant), [*operands.views, scratch], walk, parts)
+        schedule.launch_teams("row_parts", variant, [*operands.views, scratch], walk, parts)
         _add_merged(schedule, runs, parts, scratch)
 
 
@@ -62,30 +64,19 @@ def _holding(schedule: Schedule, runs: Runs, threads: int = 0) -> Variant:
     return variant._replace(held=tuple([k for k in held if views[k].dtype.itemsize <= widest]))
 
 
-def _add_whole(schedule: Schedule, runs: Runs) -> bool:
-    """False, with nothing added, if rows are too long or too few."""
-    if not (found := _whole(schedule, runs)):
-        return False
-    variant, tiling = found
-    walk = runs.walk_teams(tiling)
-    variant = variant._replace(is_wide=runs.variant(variant.capability, walk.threads).is_wide)
-    schedule.launch_teams(Kernel("whole_rows", variant), runs.operands.views, walk, tiling)
-    return True
-
-
 def _whole(schedule: Schedule, runs: Runs) -> tuple[Variant, Tiling] | None:
-    device, plain = schedule.device, _holding(schedule, runs)
-    memos = (True, False) if memo_graphs(plain.spec.recipe) else (False,)
+    """None if rows are too long or too few."""
+    device, has_memo = schedule.device, memo_graphs(runs.operands.spec.recipe) is not None
     clusters = _CLUSTERS if device.capability >= (9, 0) else (1,)
-    for has_memo, neighbours, cluster in itertools.product(memos, _NEIGHBOURS, clusters):
-        variant, tiling = (
-            plain._replace(has_memo=has_memo, cluster=cluster),
-            _shared_by(schedule, runs, cluster),
+    for remembers, neighbours, cluster in itertools.product(
+        (True, False)[not has_memo :], _NEIGHBOURS, clusters
+    ):
+        threads = runs.threads(tiling := _shared_by(schedule, runs, cluster))
+        variant = _holding(schedule, runs, threads)._replace(has_memo=remembers, cluster=cluster)
+        fills_chip = (
+            runs.length * runs.count < FILLS_THE_CHIP or threads >= tiling.threads * device.multiprocessors
         )
-        if neighbours * shared_bytes(variant, tiling) <= device.shared_bytes and (
-            runs.length * runs.count < FILLS_THE_CHIP
-            or runs.threads(tiling) >= tiling.threads * device.multiprocessors
-        ):
+        if fills_chip and neighbours * shared_bytes(variant, tiling) <= device.shared_bytes:
             return variant, tiling
     return None
 
@@ -94,8 +85,7 @@ def _shared_by(schedule: Schedule, runs: Runs, cluster: int) -> Tiling:
     # More steps spread the cost of a thread's start and of its team's exchanges, but leave fewer blocks.
     steps = _steps(runs, 16 if cluster > 1 or runs.is_down else 8)
     steps = steps if _are_plenty(schedule, runs, FEWEST_THREADS * steps) else steps // 2
-    threads = MOST_THREADS // 2 if runs.is_down and runs.lanes > 1 else MOST_THREADS
-    width, team, *_ = runs.tiling(steps * cluster, threads)
+    width, team, *_ = runs.tiling(steps * cluster, runs.most_threads)
     team = team if cluster == 1 else max(team, FEWEST_THREADS // width)  # a part is a whole block's
     return Tiling(width, team, -(-runs.depth // (team * cluster)), cluster)
 
@@ -129,5 +119,5 @@ def _add_merged(schedule: Schedule, runs: Runs, parts: Tiling, scratch: View) ->
     variant = runs.variant(schedule.device.capability, walk.threads)
     blocks = divisors([(tiling.parts, (1, 0)), (1, (0, count))], variant.is_wide)
     schedule.launch_teams(
-        Kernel("merged_rows", variant), [*runs.operands.views, scratch], walk, tiling, blocks, count
+        "merged_rows", variant, [*runs.operands.views, scratch], walk, tiling, blocks, count
     )

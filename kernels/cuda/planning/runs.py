@@ -121,8 +121,18 @@ class Runs:
         return Route.SHIFTED if can_join else Route.LANES
 
     def variant(self, capability: tuple[int, int], threads: int = 0) -> Variant:
-        spec, is_wide = self.operands.spec, self._is_wide(threads)
-        return Variant(spec, capability, self.lanes, self.routes, self.is_ragged, self.is_aligned, is_wide)
+        packing = self.lanes, self.routes, self.is_ragged, self.is_aligned, self._is_wide(threads)
+        return Variant(self.operands.spec, capability, *packing, self.most_threads, self.packs_in_flight)
+
+    @property
+    def most_threads(self) -> int:
+        """Totals for each lane need more registers than the largest block leaves a thread."""
+        return MOST_THREADS // 2 if self.is_down and self.lanes > 1 else MOST_THREADS
+
+    @property
+    def packs_in_flight(self) -> int:
+        """Single elements need more of them. Each shifted operand takes twice the registers."""
+        return 4 if self.lanes == 1 else 1 if self.routes.count(Route.SHIFTED) > 1 else 2
 
     def _is_wide(self, threads: int) -> bool:
         # A team may reach as far again beyond the last run, or a block's worth of runs.

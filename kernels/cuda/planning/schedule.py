@@ -10,7 +10,7 @@ import numpy as np
 from ...plan import Allocate, Launch
 from ...views import Shape, View
 from ..driver import Device
-from ..launch import Grid, Kernel, launch_of
+from ..launch import Grid, launch_of
 from ..shared import cell_size, inbox_size, slot_size, slots
 from ..variant import WARP, WIDEST_ACCESS, Variant, Walk
 from .runs import Tiling
@@ -30,15 +30,15 @@ class Schedule(NamedTuple):
         vector = self.allocate(dtype, (size // dtype.itemsize,), (0,))  # the quickest kind of array to make
         return vector._replace(shape=shape, strides=tuple(strides))
 
-    def add(self, kernel: Kernel, grid: Grid, views: Sequence[View], *arguments: Any) -> None:
-        self.launch(launch_of(self.device, kernel, grid, views, *arguments))
+    def add(self, name: str, variant: Variant, grid: Grid, views: Sequence[View], *arguments: Any) -> None:
+        self.launch(launch_of(self.device, name, variant, grid, views, *arguments))
 
     def launch_teams(
-        self, kernel: Kernel, views: Sequence[View], walk: Walk, tiling: Tiling, *arguments: Any
+        self, name: str, variant: Variant, views: Sequence[View], walk: Walk, tiling: Tiling, *arguments: Any
     ) -> None:
-        walk = walk._replace(exchange=_held_bytes(kernel.variant, tiling))
-        grid = Grid(-(-walk.threads // tiling.threads), tiling.threads, shared_bytes(kernel.variant, tiling))
-        self.add(kernel, grid, views, walk, *arguments)
+        walk = walk._replace(exchange=_held_bytes(variant, tiling))
+        grid = Grid(-(-walk.threads // tiling.threads), tiling.threads, shared_bytes(variant, tiling))
+        self.add(name, variant, grid, views, walk, *arguments)
 
 
 def shared_bytes(variant: Variant, tiling: Tiling) -> int:

@@ -9,9 +9,9 @@ from ...graph.graph import NOTHING
 from ...plan import Axis, merged_axes
 from ...specs import Operand, Recipe, Spec
 from ...views import View
-from ..launch import Grid, Kernel
+from ..launch import Grid
 from ..shared import cell_size
-from ..variant import MOST_THREADS, NARROW_LIMIT, WARP, Route, Sum, Variant, divisors
+from ..variant import MOST_THREADS, NARROW_LIMIT, WARP, Sum, Variant, divisors
 from .operands import LONG_RUN, Operands
 from .runs import Runs, power_of_two
 from .schedule import Schedule
@@ -61,18 +61,11 @@ def add(schedule: Schedule, operands: Operands, axes: list[Axis]) -> None:
         tiling, per_part, {k: partials[k].strides[0] if k in partials else 0 for k in along}
     )
     variant = runs.variant(device.capability, walk.threads)._replace(
-        summed=tuple(down if runs.is_down else along)
+        threads=_THREADS, summed=tuple(down if runs.is_down else along)
     )
-    schedule.launch_teams(
-        Kernel("summing", variant, (_THREADS, _packs(runs))), runs.operands.views, walk, tiling
-    )
+    schedule.launch_teams("summing", variant, runs.operands.views, walk, tiling)
     if partials:
         _finish(schedule, variant, [*partials.values()], [*finals.values()])
-
-
-def _packs(runs: Runs) -> int:
-    """That a thread has in flight. A shifted one takes twice the registers."""
-    return 4 if runs.lanes == 1 else 1 if Route.SHIFTED in runs.routes else 2
 
 
 def _runs(operands: Operands, axes: list[Axis], sums: Sequence[int]) -> Runs:
@@ -114,7 +107,7 @@ def _finish(schedule: Schedule, first: Variant, partials: list[View], finals: li
     variant = Variant(spec, first.capability, 1, (), is_aligned=first.is_aligned, is_wide=is_wide)
     threads = max(math.prod([axis.length for axis in job.grid]) for job in jobs)
     grid = Grid(len(jobs) * -(-threads // MOST_THREADS), MOST_THREADS, MOST_THREADS * cell_size(variant))
-    schedule.add(Kernel("finishing", variant), grid, partials + finals, jobs)
+    schedule.add("finishing", variant, grid, partials + finals, jobs)
 
 
 def _job(axes: Sequence[Axis], loops: Sequence[Sequence[Axis]], is_wide: bool) -> Sum:
