@@ -86,6 +86,7 @@ CASES = {
     "bias_act.backward": (BIAS_GELU.backward, _with_bias(2), [2, 1]),
     "softmax": (ga.softmax, _like(1), [0]),
     "softmax.backward": (ga.softmax.backward, _like(2), [1]),
+    "softmax.vjp and its pullback": (lambda x, out: ga.softmax.vjp(x, out=out)[1](x), _like(1), [0]),
     "cross_entropy.value_and_grad": (ga.cross_entropy.value_and_grad, _with_labels, [0]),
 }
 

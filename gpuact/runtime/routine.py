@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from gpuact.runtime.host import HOST
 from gpuact.runtime.methods import Method
 from gpuact.runtime.program import Layout, Program
 from gpuact.runtime.rule import Rule
-from gpuact.runtime.script import Script, ScriptWriter
+from gpuact.runtime.scripts import Scripts
 
 _MOST_PROGRAMS = 512
 
@@ -40,9 +40,8 @@ Answer = tuple[list[Array], WayBack | None]
 class Routine:
     """One method of one rule: with a program for each layout on the host, and with scripts on a GPU."""
 
-    def __init__(self, method: Method, scripts: dict[Backend, tuple[Script, ...]] | None = None) -> None:
-        """The pullbacks of one rule, whatever their sizes, share their `scripts`."""
-        self.method, self._scripts = method, {} if scripts is None else scripts
+    def __init__(self, method: Method, scripts: Scripts) -> None:
+        self.method, self.scripts = method, scripts
         self.flat_recipe = method.rule.flat(method.name)
         self.shortcut = entry.Shortcut() if method.name in ("forward", "backward") else None
         self._programs: dict[Any, tuple[Program, WayBack | None]] = {}
@@ -58,9 +57,7 @@ class Routine:
         """
         arrays = inputs + outs
         if not backend.is_host:
-            return backend.as_current(self.replay, backend, numbers, arrays) or backend.as_current(
-                self._run_new_script, backend, numbers, arrays
-            )
+            return backend.as_current(self.scripts.run, self.method, backend, numbers, arrays)
         size = self.flat_recipe and backend is not HOST and backend.flat_size(arrays)
         if (key := () if size else backend.key(arrays)) is None:
             return None
@@ -76,50 +73,6 @@ class Routine:
         if (found := self._programs.get(key)) is None:
             _remember(self._programs, key, found := self._plan(backend, arrays, key[-1] if outs else ()))
         return found[0].run(numbers, arrays), found[1]
-
-    # On a GPU
-
-    def replay(self, backend: Backend, numbers: np.ndarray, arrays: tuple[Array, ...]) -> Answer | None:
-        """On the current device. None unless a script covers these inputs and outs."""
-        if (facts := backend.key(arrays)) is None:
-            return None
-        facts += self.method.originals
-        for script in (scripts := self._scripts.get(backend, ())):
-            if answer := script(numbers, arrays, facts):
-                if script is not scripts[0]:
-                    self._put_first(backend, script)
-                return answer
-        return None
-
-    def _put_first(self, backend: Backend, script: Script) -> None:
-        others = [other for other in self._scripts.get(backend, ()) if other is not script]
-        self._scripts[backend] = script, *others[:_MOST_PROGRAMS]
-
-    def _run_new_script(
-        self, backend: Backend, numbers: np.ndarray, arrays: tuple[Array, ...]
-    ) -> Answer | None:
-        if (facts := backend.key(arrays)) is None:
-            return None
-        self._put_first(backend, script := self._write_script(backend, arrays, facts))
-        return script(numbers, arrays, facts + self.method.originals)
-
-    @default_float_mode()
-    def _write_script(self, backend: Backend, arrays: tuple[Array, ...], facts: Sequence[Any]) -> Script:
-        writer, method, rule = ScriptWriter(backend), self.method, self.method.rule
-        views = list(map(writer.array, planning.views_of(backend, arrays), facts))
-        if originals := writer.originals(method.originals):
-            method = methods.Pullback(rule, originals, rule.keeps(backend, *originals))
-        misalignments = tuple([int(address % 16) for address in writer.addresses])
-        distances = planning.distances_of(planning.reaches_of(method, views), writer.addresses)
-        program, _, nbytes = planning.plan_call(method, backend, arrays, views, misalignments, distances)
-        if not isinstance(method, methods.Vjp):
-            return writer.finish(program, None)
-        given = tuple(views[: len(rule.inputs)])
-        pullback: Any = partial(methods.Pullback, rule, given, rule.keeps(backend, *given))
-        routine: Any = partial(Routine, pullback, routines(rule).pullback_scripts)
-        return writer.finish(program, partial(WayBack, routine, nbytes))
-
-    # On the host
 
     def _distances(self, backend: Backend, key: Any, arrays: tuple[Array, ...]) -> planning.Distances:
         if (reaches := self._reaches.get(key)) is None:
@@ -190,20 +143,22 @@ def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
 
 class _Routines(dict[str, Routine]):
     def __init__(self, rule: Rule) -> None:
-        self._rule = rule
-        self.pullback_scripts: dict[Backend, tuple[Script, ...]] = {}
+        self._rule, self._pullback_scripts = rule, Scripts(self.way_back)
 
     def __missing__(self, name: str) -> Routine:
         with default_float_mode():  # differentiating works out constants
-            return self.setdefault(name, Routine(methods.METHODS[name](self._rule)))
+            return self.setdefault(name, Routine(methods.METHODS[name](self._rule), Scripts(self.way_back)))
+
+    def way_back(self, pullback: Method, nbytes: int) -> WayBack:
+        return WayBack(Routine(pullback, self._pullback_scripts), nbytes)
 
 
-routines: Callable[[Rule], _Routines] = lru_cache(maxsize=512)(_Routines)
+routines: Callable[[Rule], _Routines] = functools.lru_cache(maxsize=512)(_Routines)
 """A rule's routines, by the name of the method."""
 
 
-@lru_cache(maxsize=512)
+@functools.lru_cache(maxsize=512)
 def pullback_routine(rule: Rule, backend: Backend, originals: tuple[View, ...]) -> Routine:
     """The way back from a vjp on inputs with these layouts. It takes what was kept, then dy."""
     method = methods.Pullback(rule, originals, rule.keeps(backend, *originals))
-    return Routine(method, routines(rule).pullback_scripts)
+    return routines(rule).way_back(method, 0).routine

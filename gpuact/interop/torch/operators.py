@@ -75,9 +75,7 @@ def way_back(rule: Rule, views: Sequence[View], device: torch.device) -> WayBack
     result, keeps = methods.Forward(rule).result(views), rule.keeps(Tensors(device), *views)
     held = [result if item == RESULT else item for item in keeps]
     nbytes = sum(item.nbytes for item in held if isinstance(item, Layout))
-    return WayBack(
-        Routine(methods.Pullback(rule, tuple(views), keeps), routines(rule).pullback_scripts), nbytes
-    )
+    return routines(rule).way_back(methods.Pullback(rule, tuple(views), keeps), nbytes)
 
 
 def present(values: Sequence[Any]) -> list[Any]:
