@@ -7,6 +7,7 @@ import pytest
 
 import gpuact as ga
 from gpuact.runtime.routine import Routine
+from gpuact.runtime.task import Task
 from tests import fused_table, tensors
 from tests.arrays import assert_close, assert_identical, bfloat16, cast, each_dtype, normal, wide
 from tests.backends import load_backend
@@ -317,7 +318,8 @@ def test_the_profiler_shows_the_name(tensor):
 def test_a_warm_call_on_packed_tensors_takes_the_shortcut(tensor):
     x = torch.nn.Parameter(tensor(9))
     ga.swiglu(x, x).backward(x)
-    with mock.patch.object(Routine, "run", side_effect=AssertionError):
+    # On a GPU, the shortcut leads to the routine's scripts.
+    with mock.patch.object(Task if x.is_cuda else Routine, "run", side_effect=AssertionError):
         assert_matches(ga.swiglu, lambda gate, up: F.silu(gate) * up, tensor((2, 7)), tensor((2, 7), seed=1))
         ga.swiglu(x, x)
         gate, up = (tensor((2, 3, 4), seed=seed).permute(2, 0, 1) for seed in range(2))

@@ -1,8 +1,12 @@
 """The backend for CUDA tensors. With no GPU, the emulator runs its kernels on CPU tensors' memory."""
 
+from unittest import mock
+
 import pytest
 
 import gpuact as ga
+from gpuact.runtime import planning
+from gpuact.runtime.task import Task
 from tests.backends import has_gpu, needs_gpu
 from tests.tensors import USES, assert_matches, tensor, torch
 
@@ -29,6 +33,7 @@ def launches(cuda, monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "data_ptr", address)
     monkeypatch.setattr(torch.Tensor, "device", backend.device)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: STREAM + index, raising=False)
     monkeypatch.setattr(direct, "backend_on", lambda device: backend)
     with emulator.recording() as launches:
@@ -43,6 +48,23 @@ def test_trains_on_the_stream_of_the_tensors_device(launches, use):
         assert_matches(use.ours, use.theirs, *use.inputs("cpu", torch.float32))
     assert len(launches) >= 4
     assert {launch.stream for launch in launches} == {STREAM + 1}
+
+
+def test_a_new_length_of_sequence_is_neither_planned_nor_sent_the_long_way(launches):
+    def train(length):
+        x, labels = tensor((length, 24), "cpu", torch.float32), torch.arange(length)
+        assert_matches(
+            lambda x: ga.cross_entropy(ga.softmax(ga.relu(x)), labels),
+            lambda x: torch.nn.functional.cross_entropy(x.relu().softmax(-1), labels),
+            x,
+        )
+
+    train(18)
+    with (
+        mock.patch.object(planning, "plan_call", side_effect=AssertionError),
+        mock.patch.object(Task, "run", side_effect=AssertionError),
+    ):
+        train(19)
 
 
 def test_equal_layouts_at_any_alignment(launches):

@@ -83,7 +83,7 @@ def _whole(schedule: Schedule, runs: Runs) -> tuple[Variant, Tiling] | None:
 
 def _shared_by(schedule: Schedule, runs: Runs, cluster: int) -> Tiling:
     # More steps spread the cost of a thread's start and of its team's exchanges, but leave fewer blocks.
-    steps = _steps(runs, 16 if cluster > 1 or runs.is_down else 8)
+    steps = _steps(runs, 16 if cluster > 1 else 12 if runs.is_down else 8)
     steps = steps if _are_plenty(schedule, runs, FEWEST_THREADS * steps) else steps // 2
     width, team, *_ = runs.tiling(steps * cluster, runs.most_threads)
     team = team if cluster == 1 else max(team, FEWEST_THREADS // width)  # a part is a whole block's
