@@ -78,6 +78,13 @@ def loss(draw):
     return call, draw.array(), draw.labels()
 
 
+def gates(draw):
+    def call(gate, up, dy, dgate, dup):
+        return ga.gated.backward(gate, up, dy, activation="identity", out=(dgate, dup))
+
+    return call, *(draw.array() for _ in range(5))
+
+
 @contextlib.contextmanager
 def wide_indices():
     """As for arrays of billions of elements."""
@@ -88,7 +95,7 @@ def wide_indices():
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("case", [masked_bias, sums, rows, loss])
+@pytest.mark.parametrize("case", [masked_bias, sums, rows, loss, gates])
 def test_any_layout_on_a_small_gpu(cuda, case, seed):
     call, *arrays = case(Draw(seed))
     want = as_tuple(call(*(view(memory.copy()) for memory, view in arrays)))
@@ -96,7 +103,7 @@ def test_any_layout_on_a_small_gpu(cuda, case, seed):
     with smaller_gpu(multiprocessors=1, shared_bytes=[48 * 1024, 16 * 1024][seed % 2]), indices:
         got = as_tuple(cuda.get(call(*(view(cuda.put(memory)) for memory, view in arrays))))
     for a, b in zip(got, want, strict=True):
-        if case in (masked_bias, sums):
+        if case in (masked_bias, sums, gates):
             assert_equal(a, b)
         else:
             assert_close(a, b, b.dtype.type, scale=8)
