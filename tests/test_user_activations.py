@@ -183,6 +183,7 @@ def test_redefining_takes_effect_at_once(backend):
         pytest.param(lambda x: x[0], "exp", id="indexing"),
         pytest.param(lambda x: x * np.ones(3), "array", id="array constant"),
         pytest.param(lambda x: ga.softmax(x), "softmax", id="softmax"),
+        pytest.param(lambda x: ga.softmax(x, scale=x), "scale; it may only call elementwise", id="its scale"),
         pytest.param(lambda x: None, "result", id="no result"),
         pytest.param(lambda x, beta=1.0: beta * x, "keyword", id="positional parameter"),
     ],

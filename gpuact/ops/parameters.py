@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuact.kernels.graph.values import Value
+from gpuact.kernels.graph.values import Value, refuse
 from gpuact.kernels.specs import BFLOAT16
 
 REQUIRED = inspect.Parameter.empty
@@ -56,6 +56,8 @@ def number(name: str, value: Any) -> Any:
 
 def within(low: float, high: float, words: str) -> Check:
     def check(name: str, value: Any) -> float:
+        if isinstance(value, Value):
+            refuse(f"one of its own values as {name}", "it may only call elementwise ops")
         if not low <= (value := number(name, value)) <= high:
             raise ValueError(f"{name} is {value}; pass a number {words}")
         return value
