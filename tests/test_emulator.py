@@ -70,40 +70,6 @@ def test_undefined_behaviour_is_a_fault(body, fault):
         run(body)
 
 
-SEND = """mov.u32 %y, %ctaid.x; xor.b32 %y, %y, 1;
-    mapa.shared::cluster.u32 %y, %slot, %y; st.shared::cluster.b32 [%y], %i;"""
-READ_OWN = "ld.shared.u32 %x, [%slot];"
-STARTED = "barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
-RELEASED = "barrier.cluster.arrive; barrier.cluster.wait;"
-
-
-def run_in_pairs(body, blocks=2):
-    words = cupy.zeros(len(INDICES), np.uint32)
-    ptx = TEMPLATE.replace("BODY", body).replace(".maxntid", ".reqnctapercluster 2 .maxntid")
-    launch(Kernel(ptx, "kernel"), words.data.ptr, blocks, len(words))
-    return words.get()
-
-
-def test_the_blocks_of_a_cluster_reach_each_other():
-    np.testing.assert_array_equal(run_in_pairs(STARTED + SEND + RELEASED + READ_OWN), INDICES)
-    with pytest.raises(LaunchError, match="clusters of 2"):
-        run_in_pairs("", blocks=3)
-
-
-@pytest.mark.parametrize(
-    ("body", "fault"),
-    [
-        (SEND, "may not have started"),
-        (STARTED + SEND + BARRIER + READ_OWN, "no barrier of their cluster"),
-        (STARTED + SEND + STARTED + READ_OWN, "no barrier of their cluster"),
-        (STARTED + SEND + RELEASED + READ_OWN + SEND, "no barrier of their cluster"),
-    ],
-)
-def test_a_race_between_blocks_is_a_fault(body, fault):
-    with pytest.raises(KernelFault, match=fault):
-        run_in_pairs(body)
-
-
 @pytest.mark.parametrize("body", ["frobnicate.u32 %x, %x;", "add.rz.f32 %x, %x, %x;", "mov.u32 %x, %clock;"])
 def test_what_is_not_modelled_is_refused(body):
     with pytest.raises(UnsupportedPTX):

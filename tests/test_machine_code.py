@@ -93,7 +93,7 @@ BASIC_KINDS = {
     "mask": Kind(lambda x: pullback_of(ga.relu, x), np.float32, passes=4),
     "sums": Kind(lambda x: BIAS_GELU.backward(x, x[0], x), shape=(512, 256), passes=3),
     "rows": Kind(ga.softmax),
-    "long rows": Kind(ga.softmax, bfloat16, (2, 128_256)),
+    "long rows": Kind(ga.softmax, bfloat16, (2, 128_256), passes=3),
 }
 KINDS = BASIC_KINDS | {
     "two outputs": Kind(lambda x: ga.swiglu.backward(x, x, x), np.float32, passes=5),
@@ -104,7 +104,6 @@ KINDS = BASIC_KINDS | {
     "drifting sums": Kind(
         lambda x: BIAS_GELU.backward(x[:, 1:], x[0, 1:], x[:, 1:]), shape=(128, 8192), passes=3
     ),
-    "rows in parts": Kind(ga.softmax, bfloat16, (1, 2**20), passes=3),
     "ragged rows": Kind(ga.softmax, shape=(256, 197)),
     "rows, backward": Kind(lambda x: ga.softmax.backward(x, x), passes=3),
     "columns, backward": Kind(lambda x: ga.softmax.backward(x, x, axis=0), passes=3),

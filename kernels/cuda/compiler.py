@@ -57,10 +57,6 @@ def ptx(kernel: str, variant: Variant, arguments: tuple[Any, ...]) -> str:
             text, _ = cuda_kernels.cuda.compile_ptx(
                 function, signature, cc=variant.capability, launch_bounds=variant.threads
             )
-        if variant.cluster > 1:  # Numba has no option for this
-            text = text.replace(
-                ".maxntid", f".explicitcluster\n.reqnctapercluster {variant.cluster}\n.maxntid"
-            )
         return text.encode()
 
     name = cache.key(kernel, variant, signature, _tool_versions())

@@ -1,4 +1,4 @@
-"""The layout of a block's shared memory: its threads' held packs, its cluster's totals, and its warps'."""
+"""The layout of a block's shared memory: its threads' held packs, then its warps' totals."""
 
 from __future__ import annotations
 
@@ -22,11 +22,6 @@ def memo_graphs(recipe: Recipe) -> tuple[Graph, Graph] | None:
 def cell_size(variant: Variant) -> int:
     """Room for the totals that a warp shows to others: an odd number of accesses, which spreads the banks."""
     return (-(-variant.totals_at_once * variant.spec.compute.itemsize // WIDEST_ACCESS) | 1) * WIDEST_ACCESS
-
-
-def inbox_size(variant: Variant) -> int:
-    """Room for what the blocks of a cluster send to one team in one stage."""
-    return variant.cluster * cell_size(variant) if variant.cluster > 1 else 0
 
 
 def slot_size(variant: Variant) -> int:

@@ -20,7 +20,7 @@ from ..specs import Operand
 from . import teams
 from .held import HeldPack, is_copied
 from .packs import Pack
-from .shared import inbox_size, memo_graphs
+from .shared import memo_graphs
 from .target import Gpu
 from .variant import Variant, Walk
 
@@ -74,14 +74,8 @@ def _run_stages(
         return teams.across_team(target, totals, stage.combine, walk.width, walk.team, walk.exchange)
 
     totals: list[ir.Value] = []
-    for k, stage in enumerate(_program(variant).stages):
-        own = run(stage, [*totals])
-        if variant.cluster > 1:
-            inbox = builder.sub(
-                walk.exchange, target.bitwise("mul", walk.width, (k + 1) * inbox_size(variant))
-            )
-            own = teams.across_cluster(target, own, stage.combine, walk.width, inbox)
-        totals += own
+    for stage in _program(variant).stages:
+        totals += run(stage, [*totals])
     return totals
 
 
@@ -136,8 +130,6 @@ def totals_of_held(variant: Variant) -> Any:
 
             return target.when(pack.is_live, of_pack, lambda like: [nothing] * len(like))
 
-        if variant.cluster > 1:  # a block's shared memory may be written only once it has started
-            target.cluster_barrier("arrive.relaxed", "wait")
         target.await_copies()
         return _run_stages(target, walk, _steps(builder, walk), terms)
 

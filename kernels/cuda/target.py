@@ -251,17 +251,6 @@ class Gpu(Target):
         if self.has_ampere:
             self._ordered("cp.async.wait_all;")
 
-    def store_in_block(self, rank: int, place: ir.Value, words: Scalars) -> None:
-        """In the shared memory of that block of the cluster."""
-        there, width = self._ptx("mapa.shared::cluster.u32", I32, place, I32(rank)), words[0].type.width
-        for k, word in enumerate(words):
-            self._ordered(f"st.shared::cluster.b{width} [$0+{k * width // 8}], $1;", there, word)
-
-    def cluster_barrier(self, *halves: str) -> None:
-        """An arrival, and then a wait for all other threads' arrivals."""
-        for half in halves:
-            self._ordered(f"barrier.cluster.{half};")
-
     def _ordered(self, text: str, *arguments: ir.Value) -> None:
         kinds = [argument.type for argument in arguments]
         constraints = ",".join([*(_REGISTER_CLASSES[str(kind)] for kind in kinds), "~{memory}"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 from llvmlite import ir
@@ -100,30 +99,3 @@ def across_team(
         return results
 
     return target.when(spans_warps, across_warps, lambda _: totals) if totals else totals
-
-
-def across_cluster(
-    target: Gpu, totals: Scalars, combine: Combine, width: ir.Value, inbox: ir.Value
-) -> Scalars:
-    """From the totals of teams that each span a block. All threads of the cluster must come here.
-
-    The inbox has a cell for each block and team, and is used once.
-    """
-    builder, bitwise, cluster = target.builder, target.bitwise, target.variant.cluster
-    width, thread = builder.trunc(width, I32), target.special("tid.x")
-
-    def place(sender: ir.Value) -> ir.Value:
-        cell = builder.add(builder.mul(sender, width), builder.and_(thread, bitwise("sub", width, 1)))
-        offset = builder.add(builder.trunc(inbox, I32), bitwise("mul", cell, cell_size(target.variant)))
-        return builder.add(target.shared_memory(), offset)
-
-    def sent_by(sender: int) -> Scalars:
-        words = target.load_words(place(I32(sender)), target.integer, len(totals), SHARED)
-        return [builder.bitcast(word, target.real) for word in words]
-
-    with builder.if_then(builder.icmp_signed("<", thread, width)):
-        own = place(bitwise("urem", target.special("ctaid.x"), cluster))
-        for rank in range(cluster):
-            target.store_in_block(rank, own, [builder.bitcast(x, target.integer) for x in totals])
-    target.cluster_barrier("arrive", "wait")
-    return functools.reduce(lambda a, b: merged(target, a, b, combine), map(sent_by, range(cluster)))

@@ -63,8 +63,6 @@ class Variant(NamedTuple):
     """The inputs that stay in shared memory."""
     has_memo: bool = False
     """Whether a row program's remembered value stays there too."""
-    cluster: int = 1
-    """The blocks that hold a row between them, and write their totals into each other's shared memory."""
 
     @property
     def total_lanes(self) -> int:

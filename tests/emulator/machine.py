@@ -21,7 +21,6 @@ from tests.emulator.parser import SPECIAL_REGISTERS, parse
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS_PER_BLOCK = 1024
-MAX_CLUSTER = 8
 DEFAULT_SHARED_BYTES = 48 * 1024
 
 # Enough to hide the interpreter's overhead, and few enough to stay in the host's cache.
@@ -34,7 +33,7 @@ class Kernel:
 
     def __init__(self, ptx, name, device_id=0):
         program = parse(ptx, name)
-        self.ptx, self.device_id, self.cluster = ptx, device_id, program.cluster
+        self.ptx, self.device_id = ptx, device_id
         self.blocks = decode(program.code)
         self.max_threads = program.max_threads or MAX_THREADS_PER_BLOCK
         self.parameters = [variable for variable in program.variables if variable.space == "param"]
@@ -65,11 +64,10 @@ class Kernel:
         block_count, block_size = math.prod(grid), math.prod(block)
         shared_size = self.sizes["shared"] + dynamic_shared
         per_batch = min(THREADS_PER_BATCH // block_size, SHARED_BYTES_PER_BATCH // max(shared_size, 1))
-        per_batch = max(1, per_batch // self.cluster) * self.cluster
         # A GPU promises no order of blocks. Backwards is the one that a kernel is least likely to rely on.
         for first in reversed(range(0, block_count, per_batch)):
             count = min(per_batch, block_count - first)
-            memory["shared"] = SharedMemory(count, block_size, shared_size, self.cluster)
+            memory["shared"] = SharedMemory(count, block_size, shared_size)
             memory["local"] = LocalMemory(count * block_size, self.sizes["local"])
             registers = special_registers(grid, block, range(first, first + count), dynamic_shared)
             with np.errstate(all="ignore"):
@@ -79,8 +77,6 @@ class Kernel:
         for what, sizes, limits in (("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)):
             if not all(1 <= size <= limit for size, limit in zip(sizes, limits, strict=True)):
                 raise LaunchError(f"the {what} is {sizes}; it must lie between (1, 1, 1) and {limits}")
-        if grid[0] % self.cluster or self.cluster > MAX_CLUSTER:
-            raise LaunchError(f"a grid of {grid[0]} blocks in clusters of {self.cluster}")
         if math.prod(block) > self.max_threads:
             raise LaunchError(f"a block of {block} threads; the kernel allows {self.max_threads}")
         if not 0 <= dynamic_shared <= self.max_dynamic_shared:
@@ -148,7 +144,7 @@ class Batch:
     def __init__(self, blocks, memory, block_count, block_size):
         self.blocks, self.memory, self.block_size = blocks, memory, block_size
         self.alive = np.ones(block_count * block_size, bool)
-        self.waiting, self.has_released = {}, False
+        self.waiting = {}
 
     def run(self, registers):
         self._send(Threads(self, np.arange(len(self.alive)), registers), 0)

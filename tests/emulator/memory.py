@@ -18,9 +18,6 @@ POISON = 0xFF
 # Allocations lie 64 GiB apart and addresses are never reused, so no stray access lands in a live one.
 SPACING_BITS = 36
 
-# An address in another block's shared memory has that block's rank above it.
-RANK_STRIDE = 1 << 24
-
 _allocations = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count(1)
 
@@ -136,33 +133,10 @@ class LocalMemory(PrivateMemory):
 class SharedMemory(PrivateMemory):
     """Threads run here in lockstep, which would hide a missing barrier, so races are looked for."""
 
-    def __init__(self, block_count, block_size, size, cluster=1):
+    def __init__(self, block_count, block_size, size):
         super().__init__(block_count, size, "shared memory")
-        self.block_size, self.cluster = block_size, cluster
-        self.sent = self.used = None
+        self.block_size = block_size
         self.barrier()
-
-    def cluster_barrier(self):
-        """Since the last one, other blocks have `sent` some bytes, and their own block has `used` some."""
-        self.sent, self.used = np.zeros((2, len(self.data)), bool)
-
-    def send(self, threads, addresses, cells):
-        """A store into any block of the cluster, whose rank is in the address."""
-        ranks, addresses = np.divmod(addresses, RANK_STRIDE)
-        if self.sent is None:
-            raise KernelFault("a write to a block that may not have started")
-        if ranks.max() >= self.cluster:
-            raise KernelFault(f"out of bounds: block {ranks.max()} of a cluster of {self.cluster}")
-        blocks = threads.ids // (self.block_size * self.cluster) * self.cluster + ranks
-        indices = self._indices(blocks, addresses, cells.itemsize)
-        self._cross(self.used | self.sent, self.sent, indices, cells.itemsize)
-        cells_of(self.data, cells.itemsize).put(indices, cells)
-
-    def _cross(self, theirs, ours, indices, size):
-        if theirs is not None:
-            if theirs.reshape(-1, size)[indices].any():
-                raise KernelFault("race: two blocks share memory with no barrier of their cluster between")
-            ours.reshape(-1, size)[indices] = True
 
     def barrier(self):
         self.readers, self.writers = Visitors(len(self.data)), Visitors(len(self.data))
@@ -170,7 +144,6 @@ class SharedMemory(PrivateMemory):
     def load(self, threads, addresses, size):
         blocks, visitors = np.divmod(threads.ids, self.block_size)
         indices = self._indices(blocks, addresses, size)
-        self._cross(self.sent, self.used, indices, size)
         if self.writers.include_others(visitors, indices, size):
             raise KernelFault(
                 "race: a read of shared memory that another thread wrote since the last barrier"
@@ -182,7 +155,6 @@ class SharedMemory(PrivateMemory):
         blocks, visitors = np.divmod(threads.ids, self.block_size)
         size = cells.itemsize
         indices = self._indices(blocks, addresses, size)
-        self._cross(self.sent, self.used, indices, size)
         if self.readers.include_others(visitors, indices, size):
             raise KernelFault(
                 "race: a write to shared memory that another thread read since the last barrier"

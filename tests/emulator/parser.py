@@ -71,7 +71,6 @@ class Program:
     """One kernel. A thread ends by running off the end of `code`."""
 
     max_threads: int | None
-    cluster: int = 1
     code: list = field(default_factory=list)
     variables: list = field(default_factory=list)
 
@@ -128,8 +127,7 @@ class Parser:
 
     def parse_kernel(self, function, declarations):
         limit = re.search(r"\.maxntid\s+(\d+)", function.header["directives"])
-        cluster = re.search(r"\.reqnctapercluster\s+(\d+)", function.header["directives"])
-        self.program = Program(limit and int(limit[1]), int(cluster[1]) if cluster else 1)
+        self.program = Program(max_threads=limit and int(limit[1]))
         self.module_scope = ChainMap({**SPECIAL_REGISTERS, "_": DISCARD})
         for declaration in declarations + items(function.header["parameters"]):
             self.declare_variable(declaration, self.module_scope)

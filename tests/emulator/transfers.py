@@ -4,7 +4,6 @@ import numpy as np
 
 from tests.emulator.errors import KernelFault
 from tests.emulator.integers import BINARY
-from tests.emulator.memory import RANK_STRIDE
 from tests.emulator.meters import WARP_SIZE
 from tests.emulator.opcodes import INTEGER, NUMBER, PREDICATE, S64, U32, Operation, opcode
 
@@ -82,36 +81,6 @@ def turns(addresses):
 def barrier():
     """The scheduler does the waiting."""
     return Operation(lambda number: (), [U32])
-
-
-@opcode(r"barrier\.cluster\.(arrive(?:\.relaxed)?|wait)")
-def cluster_barrier(half):
-    """Only a release makes earlier writes visible, so after a relaxed arrival they stay in flight."""
-
-    def function(threads):
-        shared = threads.batch.memory["shared"]
-        if half != "wait":
-            threads.batch.has_released = half == "arrive"
-        elif threads.batch.has_released or shared.sent is None:
-            shared.cluster_barrier()
-        return ()
-
-    return Operation(function, [], needs_threads=True)
-
-
-@opcode(r"mapa\.shared::cluster\.u32")
-def address_in_block():
-    return Operation(lambda address, rank: address + rank * np.uint32(RANK_STRIDE), [U32, U32])
-
-
-@opcode(rf"st\.shared::cluster{NUMBER}")
-def store_in_block(dtype):
-    def function(threads, base, offset, values):
-        cells = threads.spread(values).view(f"V{dtype.itemsize}")
-        threads.batch.memory["shared"].send(threads, threads.spread(base + offset), cells)
-        return ()
-
-    return Operation(function, [*ADDRESS, dtype], needs_threads=True)
 
 
 @opcode(r"trap")

@@ -1,8 +1,6 @@
-"""Launches for row programs: one if a cluster of blocks can hold a row, or else two."""
+"""Launches for row programs: one if a team can hold its row, or else one for parts and one for the rest."""
 
 from __future__ import annotations
-
-import itertools
 
 from ...plan import Axis
 from ...views import View, integer
@@ -14,12 +12,6 @@ from .schedule import Schedule, shared_bytes
 
 FILLS_THE_CHIP = 10**6
 """From this many elements, rows are cut into parts if they are too few to give every multiprocessor one."""
-
-_CLUSTERS = 1, 2, 4, 8
-"""From sm_90 on. Not every such GPU can run larger ones."""
-
-_NEIGHBOURS = 4, 2, 1
-"""Blocks that a multiprocessor holds at once. With fewer, it loads nothing while it computes."""
 
 _PART_SHAPES = (256, 8), (256, 4), (FEWEST_THREADS, 4), (FEWEST_THREADS, 2), (FEWEST_THREADS, 1)
 """Threads and steps, from the largest block."""
@@ -34,10 +26,7 @@ def add(schedule: Schedule, operands: Operands, axes: list[Axis]) -> None:
     assert program is not None
     if not program.stages:
         _add_merged(schedule, runs, _parts(schedule, runs), integer(0))
-    elif whole := _whole(schedule, runs):
-        variant, tiling = whole
-        schedule.launch_teams("whole_rows", variant, operands.views, runs.walk_teams(tiling), tiling)
-    else:
+    elif not _add_whole(schedule, runs):
         parts = _parts(schedule, runs)
         walk = runs.walk_teams(parts)
         variant = _holding(schedule, runs, walk.threads)
@@ -64,30 +53,21 @@ def _holding(schedule: Schedule, runs: Runs, threads: int = 0) -> Variant:
     return variant._replace(held=tuple([k for k in held if views[k].dtype.itemsize <= widest]))
 
 
-def _whole(schedule: Schedule, runs: Runs) -> tuple[Variant, Tiling] | None:
-    """None if rows are too long or too few."""
-    device, has_memo = schedule.device, memo_graphs(runs.operands.spec.recipe) is not None
-    clusters = _CLUSTERS if device.capability >= (9, 0) else (1,)
-    for remembers, neighbours, cluster in itertools.product(
-        (True, False)[not has_memo :], _NEIGHBOURS, clusters
-    ):
-        threads = runs.threads(tiling := _shared_by(schedule, runs, cluster))
-        variant = _holding(schedule, runs, threads)._replace(has_memo=remembers, cluster=cluster)
-        fills_chip = (
-            runs.length * runs.count < FILLS_THE_CHIP or threads >= tiling.threads * device.multiprocessors
-        )
-        if fills_chip and neighbours * shared_bytes(variant, tiling) <= device.shared_bytes:
-            return variant, tiling
-    return None
-
-
-def _shared_by(schedule: Schedule, runs: Runs, cluster: int) -> Tiling:
+def _add_whole(schedule: Schedule, runs: Runs) -> bool:
+    """False, with nothing added, if rows are too long or too few."""
     # More steps spread the cost of a thread's start and of its team's exchanges, but leave fewer blocks.
-    steps = _steps(runs, 16 if cluster > 1 else 12 if runs.is_down else 8)
+    device, steps = schedule.device, _steps(runs, 12 if runs.is_down else 8)
     steps = steps if _are_plenty(schedule, runs, FEWEST_THREADS * steps) else steps // 2
-    width, team, *_ = runs.tiling(steps * cluster, runs.most_threads)
-    team = team if cluster == 1 else max(team, FEWEST_THREADS // width)  # a part is a whole block's
-    return Tiling(width, team, -(-runs.depth // (team * cluster)), cluster)
+    tiling = runs.in_parts(*runs.tiling(steps, runs.most_threads)[:2], 1)
+    walk = runs.walk_teams(tiling)
+    if runs.length * runs.count >= FILLS_THE_CHIP and walk.threads < tiling.threads * device.multiprocessors:
+        return False
+    variant = _holding(schedule, runs, walk.threads)
+    for has_memo in (True, False) if memo_graphs(variant.spec.recipe) else (False,):
+        if shared_bytes(variant := variant._replace(has_memo=has_memo), tiling) <= device.shared_bytes:
+            schedule.launch_teams("whole_rows", variant, runs.operands.views, walk, tiling)
+            return True
+    return False
 
 
 def _parts(schedule: Schedule, runs: Runs) -> Tiling:

@@ -170,13 +170,6 @@ class Runs:
         """Along a run."""
         return -(-self.packs // tiling.width) if self.is_down else tiling.parts
 
-    def threads(self, tiling: Tiling) -> int:
-        """In all of the teams."""
-        others = math.prod([length for length, _ in self.outer[self.is_down :]])
-        return (
-            tiling.width * tiling.team * self.tiles(tiling) * (tiling.parts if self.is_down else 1) * others
-        )
-
     # Walks
 
     def walk_packs(self) -> Walk:

@@ -11,7 +11,7 @@ from ...plan import Allocate, Launch
 from ...views import Shape, View
 from ..driver import Device
 from ..launch import Grid, launch_of
-from ..shared import cell_size, inbox_size, slot_size, slots
+from ..shared import cell_size, slot_size, slots
 from ..variant import WARP, WIDEST_ACCESS, Variant, Walk
 from .runs import Tiling
 
@@ -47,9 +47,7 @@ def shared_bytes(variant: Variant, tiling: Tiling) -> int:
 
 
 def _held_bytes(variant: Variant, tiling: Tiling) -> int:
-    rows = variant.spec.recipe.rows
-    inboxes = len(rows.stages if rows else ()) * tiling.width * inbox_size(variant)
-    return tiling.steps * tiling.threads * slots(variant)[1] * slot_size(variant) + inboxes
+    return tiling.steps * tiling.threads * slots(variant)[1] * slot_size(variant)
 
 
 def _exchange_bytes(variant: Variant, tiling: Tiling) -> int:
