@@ -16,6 +16,7 @@ from unittest import mock
 import numpy as np
 
 import gpuact as ga
+from benchmarks import tunings
 from benchmarks.cells import Cell, Contender, Entrant
 from benchmarks.data import array_module, operands
 from benchmarks.ops import gpuact_op
@@ -109,6 +110,10 @@ def _one_thread() -> Iterator[None]:
 
 def after_matmul_on_one_thread(cell: Cell) -> Contender:
     return after_matmul(cell)._replace(setting=_one_thread)
+
+
+def tuned(tuning: tunings.Tuning) -> Entrant:
+    return lambda cell: plain(cell)._replace(setting=partial(tunings.applied, tuning))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 import gpuact
-from benchmarks import autograd, interfaces, meters
+from benchmarks import autograd, interfaces, meters, tunings
 from benchmarks.activations import ACTIVATIONS, DERIVATIVES
 from benchmarks.cells import DTYPES, Cell, Entrant
 from benchmarks.data import RANGES
@@ -244,6 +244,14 @@ def _cuda_suites() -> Iterator[Suite]:
     shapes += _cross(["softmax_axis0", "telu"], BOTH, SINGLE, [GPU_SHAPE])
     shapes += _cross(["gelu"], ["forward"], SINGLE, [GPU_SHAPE], VIEWS)
     yield Suite("shapes", shapes, everyone, events)
+
+    for name, choices, cells in (
+        ("maps", tunings.MAPS, _cross(["relu", "gelu", "swiglu"], BOTH, COMMON, [GPU_SHAPE])),
+        ("sums", tunings.SUMS, _cross(BIASED, ["backward"], COMMON, _rows(2**27, [768, 11008]))),
+        ("rows", tunings.ROWS, _cross(["softmax"], BOTH, COMMON, _rows(2**27, [197, 1024, 4096, 16384]))),
+    ):
+        tuned = {label: interfaces.tuned(tuning) for label, tuning in choices.items()}
+        yield Suite(f"tuning-{name}", cells, ours | tuned, events)
 
     # The longest comes last, in case the run is cut short.
     yield Suite("grid", _cross([*GATED, *BIASED, *GRID_OPS], BOTH, DTYPES, [GPU_SHAPE]), everyone, events)

@@ -4,8 +4,13 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import gpuact as ga
+from benchmarks import tunings
+from tests import emulator
+from tests.backends import needs_emulator
 from tests.processes import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs bash and GNU's tools")
@@ -52,3 +57,24 @@ def test_another_failure_stops_nothing(tmp_path):
 
 def test_stages_can_be_chosen(tmp_path):
     assert rehearse(tmp_path, "llama")[:2] == (0, {"llama": "passed"})
+
+
+@needs_emulator
+@pytest.mark.parametrize(
+    ("choices", "call"),
+    [
+        (tunings.MAPS, ga.relu),
+        (tunings.SUMS, lambda x: ga.bias_act.backward(x, x[0], x, activation="relu")),
+        (tunings.ROWS, ga.softmax),
+    ],
+    ids=["maps", "sums", "rows"],
+)
+def test_each_tuning_launches_something_of_its_own(cuda, choices, call):
+    with emulator.recording(executes=False) as launches:
+        x, seen = cuda.xp.empty((2**14, 4096), np.float16), set()
+        for tuning in choices.values():
+            launches.clear()
+            with tunings.applied(tuning):
+                call(x)
+            seen.add(launches[0][:4])
+    assert len(seen) == len(choices)

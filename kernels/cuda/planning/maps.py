@@ -9,7 +9,7 @@ from .operands import Operands
 from .runs import Runs
 from .schedule import Schedule
 
-_THREADS = 256
+THREADS = 256
 
 
 def add(schedule: Schedule, operands: Operands, axes: list[Axis]) -> bool:
@@ -17,15 +17,13 @@ def add(schedule: Schedule, operands: Operands, axes: list[Axis]) -> bool:
     runs = Runs(operands, axes, operands.run_axes(axes))
     if operands.writes_mask and Route.LANES in runs.routes[len(operands.spec.inputs) :]:
         return False
-    walk = runs.walk_packs()
-    variant = runs.variant(schedule.device.capability, walk.threads)._replace(
-        threads=_THREADS, packs=_packs(runs)
-    )
-    grid = Grid(-(-walk.threads // (_THREADS * variant.packs)), _THREADS)
+    walk, packs = runs.walk_packs(), _packs(runs)
+    variant = runs.variant(schedule.device.capability, walk.threads)._replace(threads=THREADS, packs=packs)
+    grid = Grid(-(-walk.threads // (THREADS * packs)), THREADS)
     schedule.add("mapping", variant, grid, operands.views, walk)
     return True
 
 
 def _packs(runs: Runs) -> int:
-    """On several axes, finding a second pack costs more than a second thread."""
+    """On several axes, each further pack takes divisions to find."""
     return runs.packs_in_flight if runs.lanes == 1 or len(runs.inner) + len(runs.outer) == 1 else 1

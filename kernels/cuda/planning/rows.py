@@ -13,6 +13,9 @@ from .schedule import Schedule, shared_bytes
 FILLS_THE_CHIP = 10**6
 """From this many elements, rows are cut into parts if they are too few to give every multiprocessor one."""
 
+STEPS, STEPS_DOWN = 8, 12
+"""More steps spread the cost of a thread's start and of its team's exchanges, but leave fewer blocks."""
+
 _PART_SHAPES = (256, 8), (256, 4), (FEWEST_THREADS, 4), (FEWEST_THREADS, 2), (FEWEST_THREADS, 1)
 """Threads and steps, from the largest block."""
 
@@ -55,8 +58,7 @@ def _holding(schedule: Schedule, runs: Runs, threads: int = 0) -> Variant:
 
 def _add_whole(schedule: Schedule, runs: Runs) -> bool:
     """False, with nothing added, if rows are too long or too few."""
-    # More steps spread the cost of a thread's start and of its team's exchanges, but leave fewer blocks.
-    device, steps = schedule.device, _steps(runs, 12 if runs.is_down else 8)
+    device, steps = schedule.device, _steps(runs, STEPS_DOWN if runs.is_down else STEPS)
     steps = steps if _are_plenty(schedule, runs, FEWEST_THREADS * steps) else steps // 2
     tiling = runs.in_parts(*runs.tiling(steps, runs.most_threads)[:2], 1)
     walk = runs.walk_teams(tiling)

@@ -18,7 +18,7 @@ from .schedule import Schedule
 
 _THREADS = 256
 _BLOCKS_PER_MULTIPROCESSOR = 4
-_MOST_STEPS = 32
+MOST_STEPS = 32
 _PACKS_PER_LINE = 8
 
 _WORTH_CROSSING = 16
@@ -33,7 +33,7 @@ def add(schedule: Schedule, operands: Operands, axes: list[Axis]) -> None:
     along = [k for k in sums if not any(strides[k] for _, strides in runs.inner)]
     down = [k for k in sums if runs.is_down and not axes[inner].strides[k]]
     steps = runs.packs * runs.count // (_THREADS * _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors)
-    tiling = runs.tiling(min(max(steps, 1), _MOST_STEPS), _THREADS, _PACKS_PER_LINE if down == sums else WARP)
+    tiling = runs.tiling(min(max(steps, 1), MOST_STEPS), _THREADS, _PACKS_PER_LINE if down == sums else WARP)
 
     # Along an axis that the pass folds, an output has a total for each tile or for each part.
     partials, finals = {}, {}
