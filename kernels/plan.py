@@ -13,7 +13,10 @@ from .specs import Dtype, Recipe
 from .views import Shape, View, integer, memory_order
 
 Launch = Callable[[np.ndarray, Sequence[Any]], None]
-"""Runs one loop, given the run-time numbers and the call's buffers as the backend presents them."""
+"""Runs one loop, given the run-time numbers and the call's buffers as the backend presents them.
+
+On a GPU it gives the call that would, for a script to make.
+"""
 
 Allocate = Callable[[Dtype, Shape, Sequence[int]], View]
 """A packed scratch array of that shape, with its axes in that order from the innermost."""

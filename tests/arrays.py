@@ -41,6 +41,11 @@ def normals(*shapes, dtype=np.float32):
     return [normal(shape, dtype, seed) for seed, shape in enumerate(shapes)]
 
 
+def there_and_back(op, *inputs):
+    y, pullback = op.vjp(*inputs)
+    return y, *as_tuple(pullback(y))
+
+
 def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 

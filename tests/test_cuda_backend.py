@@ -11,17 +11,20 @@ import pytest
 
 import gpuact as ga
 from tests import emulator
-from tests.arrays import as_tuple, assert_close, assert_identical, each_half_dtype, normal, wide
+from tests.arrays import (
+    as_tuple,
+    assert_close,
+    assert_identical,
+    each_half_dtype,
+    normal,
+    there_and_back,
+    wide,
+)
 from tests.backends import load_cupy, needs_emulator, needs_gpu
 from tests.op_table import ROWS
 from tests.processes import run_script
 
 SHAPE = (40, 40)
-
-
-def there_and_back(op, *inputs):
-    y, pullback = op.vjp(*inputs)
-    return y, *as_tuple(pullback(y))
 
 
 # Between them these launch every kind of kernel, some several in a row with scratch memory.

@@ -8,13 +8,8 @@ import pytest
 import gpuact as ga
 from gpuact.runtime import planning
 from tests import emulator
-from tests.arrays import as_tuple, assert_close, normal
+from tests.arrays import as_tuple, assert_close, normal, there_and_back
 from tests.backends import needs_emulator, smaller_gpu
-
-
-def there_and_back(op, x, *others):
-    y, pullback = op.vjp(x, *others)
-    return y, *as_tuple(pullback(y))
 
 
 def halves(x):
