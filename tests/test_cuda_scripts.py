@@ -21,6 +21,9 @@ CALLS = {
     "gelu": lambda x, vector, labels: ga.gelu(x),
     "in place": lambda x, vector, labels: ga.silu.backward_inplace(x, x),
     "halves": lambda x, vector, labels: ga.swiglu(*halves(x)),
+    "into halves": lambda x, vector, labels: ga.swiglu.backward(
+        *halves(x), halves(x)[0].copy(), out=halves(x)
+    ),
     "bias": lambda x, vector, labels: ga.bias_act.backward(x, vector, x, activation="gelu"),
     "mask": lambda x, vector, labels: there_and_back(ga.bias_act.bind(activation="relu"), x, vector),
     "causal softmax": lambda x, vector, labels: there_and_back(ga.softmax.bind(causal=True), x),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuact.kernels.sizes import is_between
-from gpuact.kernels.views import Shape, View
+from gpuact.kernels.views import Shape, View, memory_order
 
 _PATIENCE: Any = 100_000
 """The exact question is NP-hard. Past this much work, the answer is yes."""
@@ -24,8 +24,13 @@ def reach(a: View, b: View) -> tuple[int, int]:
 
 def overlaps(a: View, b: View, distance: int) -> bool:
     low, high = reach(a, b)
-    outlines = ((view.shape, view.strides, view.dtype.itemsize) for view in (a, b))
-    return is_between(low, distance, high) and (distance == 0 or _share(distance, *outlines))
+    if not is_between(low, distance, high):
+        return False
+    first, second = ((view.shape, view.strides, view.dtype.itemsize) for view in (a, b))
+    # Two that are alike, such as the halves of one array, make one array with a further axis.
+    if first == second and _are_nested((*a.shape, 2), (*a.strides, distance), a.dtype.itemsize):
+        return False
+    return distance == 0 or _share(distance, first, second)
 
 
 def coincide(a: View, b: View, distance: int) -> bool:
@@ -36,12 +41,7 @@ def coincide(a: View, b: View, distance: int) -> bool:
 
 def overlaps_itself(view: View) -> bool:
     shape, strides, itemsize = view.shape, view.strides, view.dtype.itemsize
-    covered = itemsize
-    for axis in view.order:
-        if shape[axis] > 1 and abs(strides[axis]) < covered:
-            break
-        covered += (shape[axis] - 1) * abs(strides[axis])
-    else:
+    if _are_nested(shape, strides, itemsize):
         return False
     # Two colliding indices first differ on some axis. Shift them so that one is 0 up to and including it.
     return 0 not in shape and any(
@@ -52,6 +52,16 @@ def overlaps_itself(view: View) -> bool:
         )
         for axis in range(len(shape))
     )
+
+
+def _are_nested(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    """Whether each axis steps over all of those inside it. Unlike `_share`, this ties a plan to no size."""
+    covered = itemsize
+    for axis in memory_order(shape, strides):
+        if shape[axis] > 1 and abs(strides[axis]) < covered:
+            return False
+        covered += (shape[axis] - 1) * abs(strides[axis])
+    return True
 
 
 def _extent(view: View) -> tuple[int, int]:
